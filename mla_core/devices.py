@@ -1,0 +1,65 @@
+"""What a device offers, and which family of kernels runs on it."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import torch
+
+from mla_core import settings
+from mla_core.kernels.numerics import INTERPRETED
+
+Family = Literal["hopper", "portable", "torch"]
+
+
+class Device(NamedTuple):
+    """All that the choice of a kernel config may depend on."""
+
+    name: str
+    arch: str  # "sm90", "gfx942" or "cpu"
+    processors: int
+    shared_bytes: int  # The most that one program can have.
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm")
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it drains (programmatic dependent launch)."""
+        return self.is_nvidia and int(self.arch[2:]) >= 90
+
+
+# The interpreter runs programs one after another; a few are enough to cut requests as a GPU would.
+CPU = Device("CPU", "cpu", processors=4, shared_bytes=227 * 1024)
+
+
+def resolve(device: torch.device | str) -> torch.device:
+    """The device as a tensor on it would report it: "cuda" becomes the current GPU."""
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        raise ValueError(f"device is {device}; it must be a CPU, or an NVIDIA or AMD GPU")
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch = gpu.gcnArchName.partition(":")[0]
+        return Device(gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block)
+    if gpu.major < 8:
+        raise ValueError(f"device {device} is SM{gpu.major}{gpu.minor} ({gpu.name}); it must be SM80 or later")
+    arch = f"sm{gpu.major}{gpu.minor}"
+    return Device(gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def family(device: Device) -> Family:
+    """The fastest family allowed. An op falls back from "hopper" to "portable" for shapes it lacks there."""
+    wanted = settings.kernels()
+    if wanted == "torch" or (device.arch == "cpu" and not INTERPRETED):
+        return "torch"
+    return "hopper" if wanted == "auto" and device.arch == "sm90" and not INTERPRETED else "portable"

@@ -1,0 +1,1 @@
+"""Device code, and the launcher that starts it."""

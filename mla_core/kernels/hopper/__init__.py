@@ -1,0 +1,1 @@
+"""Gluon for SM90: TMA, wgmma and warp specialisation."""

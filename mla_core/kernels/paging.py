@@ -1,0 +1,45 @@
+"""From a slot, or a position in a request, to an address in the cache."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from mla_core.layouts import Segment, offset
+
+
+class Pool(NamedTuple):
+    """A `KVCache` as kernels take it. The last three fields are compile-time constants."""
+
+    base: tl.tensor
+    page_stride: tl.tensor
+    scale: tl.tensor
+    page_size: int
+    latent: Segment
+    rope: Segment
+
+
+_offset = triton.jit(offset)
+
+
+@triton.jit
+def address(pool: Pool, segment: Segment, page: tl.tensor, token: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Pointers to `column` of `token` of `page`; the three broadcast. Only the page's offset needs 64 bits."""
+    return pool.base + page.to(tl.int64) * pool.page_stride + _offset(segment, token, column)
+
+
+@triton.jit
+def locate_slot(pool: Pool, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The page and the token of a slot that is not negative."""
+    return slot // pool.page_size, (slot % pool.page_size).to(tl.int32)
+
+
+@triton.jit
+def locate_key(pool: Pool, pages: tl.tensor, position: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The page and the token of a position, from its request's row of the page table.
+
+    Entries past a request's length may hold anything, so only `live` positions read theirs.
+    """
+    return tl.load(pages + position // pool.page_size, live, 0), position % pool.page_size

@@ -1,0 +1,1 @@
+"""Plain Triton: NVIDIA from SM80, AMD, and the interpreter."""

@@ -1,0 +1,1 @@
+"""Fixtures and measures for the tests, the benchmarks and plugin authors."""

@@ -1,0 +1,1 @@
+"""Pure functions from a shape and a device to a frozen kernel config."""
