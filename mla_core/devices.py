@@ -1,7 +1,7 @@
 """What a device offers, and which family of kernels runs on it."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -47,7 +47,7 @@ def describe(device: torch.device) -> Device:
         return CPU
     if device.type != "cuda":
         raise ValueError(f"device is {device}; it must be a CPU, or an NVIDIA or AMD GPU")
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.partition(":")[0]
         return Device(gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block)

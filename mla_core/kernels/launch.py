@@ -18,17 +18,13 @@ def operand(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
+@functools.lru_cache(maxsize=None, typed=True)
 def constants(values: Any) -> Any:
     """Marks a value, or each leaf of a (named) tuple, as known at compile time.
 
     Kernels take named tuples of these where a dataclass would be natural: a compile hook, such as
     vLLM's, makes Triton write every constant as JSON.
     """
-    return _constants(values, type(values))
-
-
-@functools.cache
-def _constants(values: Any, kind: type) -> Any:
     if not isinstance(values, tuple):
         return tl.constexpr(values)
-    return getattr(kind, "_make", tuple)(map(constants, values))
+    return getattr(values, "_make", tuple)(map(constants, values))

@@ -21,3 +21,10 @@ def admit_next_kernel() -> None:
     """Lets the next kernel run up to its own `await_previous_kernel`."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def publish() -> None:
+    """Ends a kernel that admits nobody early, so that later ones may read its results before they wait."""
+    if not INTERPRETED and cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

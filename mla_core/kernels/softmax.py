@@ -1,0 +1,54 @@
+"""The online softmax, in base 2. Triton and Gluon kernels both call it: it creates no tensor of its own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Softmax(NamedTuple):
+    """For each row: the exponent that its weights are relative to, and their sum so far."""
+
+    reference: tl.tensor
+    total: tl.tensor
+
+
+@triton.jit
+def begin(zeros: tl.tensor) -> Softmax:
+    """`zeros` is float32 `[rows]`. The reference is finite, so that a wholly masked tile gives no NaN."""
+    return Softmax(zeros - 1e30, zeros)
+
+
+@triton.jit
+def update(
+    state: Softmax, scores: tl.tensor, scale: tl.tensor, SLACK: tl.constexpr = 0
+) -> tuple[Softmax, tl.tensor, tl.tensor]:
+    """Takes raw `[rows, keys]` scores, -inf where masked, and a positive `scale` with log2(e) in it.
+
+    Returns the new state, the tile's weights, and the factor by which each row's earlier weights decay.
+    With `SLACK`, the reference moves only once it is that many binades low, so the factor is mostly 1.
+    """
+    peak = tl.max(scores, 1) * scale
+    if SLACK == 0:
+        reference = tl.maximum(state.reference, peak)
+    else:
+        reference = tl.where(peak > state.reference + SLACK, peak, state.reference)
+    if len(scale.shape) == 1:  # One for each row.
+        scale = scale[:, None]
+    weights = tl.exp2(scores * scale - reference[:, None])
+    decay = tl.exp2(state.reference - reference)
+    return Softmax(reference, state.total * decay + tl.sum(weights, 1)), weights, decay
+
+
+@triton.jit
+def normaliser(total: tl.tensor) -> tl.tensor:
+    """The factor from a weighted sum to a mean. A row that saw no key has the sum 0, and keeps it."""
+    return 1 / tl.maximum(total, 1e-30)
+
+
+@triton.jit
+def log2_sum(state: Softmax) -> tl.tensor:
+    """The base-2 LSE; -inf for a row that saw no key."""
+    return state.reference + tl.log2(state.total)
