@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import torch
+import triton
 
-from mla_core import checks
+from mla_core import checks, devices
 from mla_core.checks import Scale
-from mla_core.kernels.launch import constants, operand
+from mla_core.kernels.launch import constants, launch, operand
 from mla_core.kernels.paging import Pool
+from mla_core.kernels.portable.gather import copy_kernel, read_kernel
+from mla_core.reference import cache as twin
 from mla_core.spec import CacheSpec
+from mla_core.store import check_keys, check_slots, launch_store
+from mla_core.tuning import copying
 
 
 class KVCache:
@@ -16,6 +21,8 @@ class KVCache:
 
     Only under the plain layout is `storage[page, token]` a token's row. An FP8 cache holds
     `real / scale`; a cache of another dtype ignores its scale.
+
+    A slot is `page * page_size + token`. Every method skips a negative slot, and `skip_slot` too.
     """
 
     def __init__(self, spec: CacheSpec, storage: torch.Tensor, scale: Scale = 1.0) -> None:
@@ -69,3 +76,62 @@ class KVCache:
     def pool(self) -> Pool:
         """The cache as kernels take it."""
         return self._pool
+
+    def write(
+        self, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, *, skip_slot: int | None = None
+    ) -> None:
+        """Stores real values, `[T, latent_dim]` and `[T, rope_dim]`. Tokens past the end of `slots` are skipped."""
+        skip_slot = check_keys(self, slots, latent, k_rope, skip_slot)
+        if self._uses_twins():
+            twin.write(self, slots, latent, k_rope, skip_slot)
+        else:
+            launch_store(self, slots, latent, k_rope, skip_slot)
+
+    def read(
+        self, slots: torch.Tensor, dtype: torch.dtype | None = None, *, skip_slot: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The real `(latent, k_rope)` of each slot, or zeros if it is skipped.
+
+        `dtype` defaults to the cache's, and to bfloat16 for an FP8 cache.
+        """
+        spec, device = self._spec, self.device
+        skip_slot = check_slots("slots", slots, self, skip_slot)
+        if dtype is None:
+            dtype = torch.bfloat16 if spec.is_fp8 else spec.dtype
+        if dtype not in checks.FLOATS:
+            raise TypeError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, checks.FLOATS))}")
+        if self._uses_twins():
+            latent, k_rope = twin.read(self, slots, skip_slot)
+            return latent.to(dtype), k_rope.to(dtype)
+        latent = torch.empty(len(slots), spec.latent_dim, dtype=dtype, device=device)
+        k_rope = torch.empty(len(slots), spec.rope_dim, dtype=dtype, device=device)
+        self._launch(read_kernel, len(slots), skip_slot, slots, latent, k_rope)
+        return latent, k_rope
+
+    def copy(self, source_slots: torch.Tensor, target_slots: torch.Tensor, *, skip_slot: int | None = None) -> None:
+        """Gives each target the bytes that its source had before the call; the two lists may overlap.
+
+        A pair is skipped if either of its slots is.
+        """
+        skip_slot = check_slots("source_slots", source_slots, self, skip_slot)
+        check_slots("target_slots", target_slots, self, skip_slot)
+        count = len(source_slots)
+        if len(target_slots) != count:
+            raise ValueError(f"target_slots has {len(target_slots)} entries; it must have {count}, as source_slots has")
+        if self._uses_twins():
+            twin.copy(self, source_slots, target_slots, skip_slot)
+            return
+        staging = operand(self._storage.new_empty(count, self._spec.width))
+        for to_staging in (True, False):
+            self._launch(copy_kernel, count, skip_slot, source_slots, target_slots, staging, TO_STAGING=to_staging)
+
+    def _uses_twins(self) -> bool:
+        return devices.family(devices.describe(self.device)) == "torch"
+
+    def _launch(
+        self, kernel: triton.JITFunction, count: int, skip_slot: int, *tensors: torch.Tensor, **flags: bool
+    ) -> None:
+        if count:
+            keys, warps = copying.gather(self._spec)
+            grid = (triton.cdiv(count, keys),)
+            launch(kernel, grid, self.device, self._pool, *tensors, count, skip_slot, keys, num_warps=warps, **flags)

@@ -1,0 +1,71 @@
+"""Takes tokens out of the cache by slot: as real values, or as bytes on their way to other slots."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from mla_core.kernels.numerics import narrow, scalar, widen
+from mla_core.kernels.paging import Pool, address, locate_slot
+from mla_core.kernels.portable.store import load_slots
+from mla_core.layouts import Segment
+
+
+@triton.jit(do_not_specialize=["count", "skip_slot"], do_not_specialize_on_alignment=["slots"])
+def read_kernel(
+    pool: Pool,
+    slots: tl.tensor,
+    latent: tl.tensor,
+    rope: tl.tensor,
+    count: tl.tensor,
+    skip_slot: tl.tensor,
+    KEYS: tl.constexpr,
+) -> None:
+    """Fills the contiguous `latent` and `rope`, with zeros for a skipped slot."""
+    token = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
+    slot = load_slots(slots, token, count, skip_slot)
+    _read_segment(pool, pool.latent, slot, latent + token * pool.latent.width, token < count)
+    if pool.rope.width > 0:
+        _read_segment(pool, pool.rope, slot, rope + token * pool.rope.width, token < count)
+
+
+@triton.jit(do_not_specialize=["count", "skip_slot"], do_not_specialize_on_alignment=["sources", "targets"])
+def copy_kernel(
+    pool: Pool,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    staging: tl.tensor,
+    count: tl.tensor,
+    skip_slot: tl.tensor,
+    KEYS: tl.constexpr,
+    TO_STAGING: tl.constexpr,
+) -> None:
+    """Half of a copy. A target may be another pair's source, so every source is staged before any is overwritten."""
+    token = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
+    source, target = load_slots(sources, token, count, skip_slot), load_slots(targets, token, count, skip_slot)
+    slot = tl.where((source >= 0) & (target >= 0), source if TO_STAGING else target, -1)
+    staged = staging + token * (pool.latent.width + pool.rope.width)
+    _copy_segment(pool, pool.latent, slot, staged, TO_STAGING)
+    if pool.rope.width > 0:
+        _copy_segment(pool, pool.rope, slot, staged + pool.latent.width, TO_STAGING)
+
+
+@triton.jit
+def _read_segment(pool: Pool, segment: Segment, slot: tl.tensor, rows: tl.tensor, live: tl.tensor) -> None:
+    page, place = locate_slot(pool, tl.maximum(slot, 0))
+    column = tl.arange(0, segment.width)[None, :]
+    real = tl.load(address(pool, segment, page, place, column), slot >= 0, 0)
+    if real.dtype == tl.uint8:
+        real = widen(real).to(tl.float32) * scalar(pool.scale)
+    tl.store(rows + column, narrow(real, rows.dtype.element_ty), live)
+
+
+@triton.jit
+def _copy_segment(pool: Pool, segment: Segment, slot: tl.tensor, rows: tl.tensor, TO_STAGING: tl.constexpr) -> None:
+    page, place = locate_slot(pool, tl.maximum(slot, 0))
+    column = tl.arange(0, segment.width)[None, :]
+    cached, staged = address(pool, segment, page, place, column), rows + column
+    if TO_STAGING:
+        tl.store(staged, tl.load(cached, slot >= 0), slot >= 0)
+    else:
+        tl.store(cached, tl.load(staged, slot >= 0), slot >= 0)

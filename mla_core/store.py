@@ -1,0 +1,92 @@
+"""The checks and the launch that `KVCache.write`, `update_cache` and `update_cache_` share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import triton
+
+from mla_core import checks, devices
+from mla_core.kernels.launch import launch
+from mla_core.kernels.portable.rows import rows_of
+from mla_core.kernels.portable.store import Keys, Queries, Rotation, store_kernel
+from mla_core.tuning import copying
+
+if TYPE_CHECKING:
+    from mla_core.cache import KVCache
+
+_NO_SLOT = -1
+
+
+def check_slots(name: str, slots: torch.Tensor, cache: KVCache, skip_slot: int | None) -> int:
+    """Returns `skip_slot` as kernels and twins take it."""
+    checks.tensor(name, slots, ("tokens",), checks.INDICES, cache.device)
+    if skip_slot is None:
+        skip_slot = _NO_SLOT
+    checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
+    if checks.values_wanted(cache.device):
+        capacity = len(cache.storage) * cache.spec.page_size
+        checks.within(name, slots[(slots >= 0) & (slots.long() != skip_slot)], 0, capacity - 1)
+    return skip_slot
+
+
+def check_keys(
+    cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int | None
+) -> int:
+    """Returns `skip_slot` as kernels and twins take it."""
+    checks.tensor("latent", latent, ("tokens", cache.spec.latent_dim), checks.FLOATS, cache.device)
+    tokens = latent.shape[0]
+    checks.tensor("k_rope", k_rope, (tokens, cache.spec.rope_dim), checks.FLOATS, cache.device)
+    skip_slot = check_slots("slots", slots, cache, skip_slot)
+    if slots.shape[0] > tokens:
+        raise ValueError(f"slots has {len(slots)} entries; it must have at most one for each of the {tokens} tokens")
+    return skip_slot
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    """Refuses an expanded view, whose rows are all the same memory."""
+    strides = tensor.stride()
+    if 0 in strides and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True)):
+        raise ValueError(f"{name} has strides {strides}; it is written, so its rows must not share memory")
+
+
+def launch_store(
+    cache: KVCache,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    k_rope: torch.Tensor,
+    skip_slot: int,
+    *,
+    queries: Queries | None = None,
+    heads: int = 0,
+    rotation: Rotation | None = None,
+    positions: torch.Tensor | None = None,
+    q_factor: torch.Tensor | None = None,
+) -> None:
+    tokens = latent.shape[0]
+    if not tokens:
+        return
+    in_place = queries is not None and queries.out is None
+    config = copying.store(cache.spec, in_place)
+    launch(
+        store_kernel,
+        (triton.cdiv(tokens, config.keys) + triton.cdiv(tokens * heads, config.rows),),
+        cache.device,
+        cache.pool,
+        Keys(rows_of(latent), rows_of(k_rope)),
+        queries,
+        rotation,
+        slots,
+        positions,
+        q_factor,
+        tokens,
+        slots.shape[0],
+        skip_slot,
+        HEADS=heads,
+        KEYS=config.keys,
+        ROWS=config.rows,
+        IN_PLACE=in_place,
+        num_warps=config.warps,
+        **({"launch_pdl": True} if devices.describe(cache.device).overlaps_launches else {}),
+    )

@@ -1,0 +1,42 @@
+"""Tiles for the kernels that only move rows: store, read, copy and merge.
+
+None depends on the number of tokens, so none of them compiles again for another batch.
+"""
+
+from typing import NamedTuple
+
+import triton
+
+from mla_core.spec import CacheSpec
+
+
+class StoreConfig(NamedTuple):
+    keys: int  # Per program, as are the query rows.
+    rows: int
+    warps: int
+
+
+class GatherConfig(NamedTuple):
+    keys: int
+    warps: int
+
+
+class MergeConfig(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def store(spec: CacheSpec, in_place: bool) -> StoreConfig:
+    """A row rotated in place is only a rope part, so a program takes more of them."""
+    rows = 2048 // spec.rope_dim if in_place else 4096 // spec.latent_dim
+    return StoreConfig(keys=2048 // spec.latent_dim, rows=rows, warps=4)
+
+
+def gather(spec: CacheSpec) -> GatherConfig:
+    return GatherConfig(keys=4096 // spec.latent_dim, warps=4)
+
+
+def merge(width: int) -> MergeConfig:
+    columns = min(max(triton.next_power_of_2(width), 16), 1024)
+    return MergeConfig(rows=2048 // columns, columns=columns, warps=4)
