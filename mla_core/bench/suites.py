@@ -1,0 +1,20 @@
+"""The suites, by the names that `mla-core bench` takes."""
+
+from mla_core.bench import decode
+from mla_core.bench.cells import Suite
+
+_WORK = ("shapes", "traffic")
+_CASE = (*_WORK, "dtypes")
+_PAGES = (*_CASE, "layouts", "page_sizes")
+
+SUITES = {
+    "decode": Suite("the main grid, against FlashMLA and FlashAttention-3", decode.grid, (*_PAGES, "query_dtype")),
+    "fp8-batch": Suite("FP8, 64 requests of 1k, 8k and 32k, against FlashMLA", decode.fp8_batch, _WORK),
+    "layouts": Suite("other layouts and page sizes, against plain pages of 64", decode.layouts, _PAGES),
+    "bf16-query": Suite("a bf16 query over an FP8 cache, against an FP8 query", decode.wide_query, _WORK),
+    "portable": Suite("the portable kernels, against vLLM's TRITON_MLA", decode.portable, _CASE),
+    "build": Suite("the device time of MetadataBuilder.build", decode.build, _CASE),
+    "step": Suite("61 layers with planning, against the peers with theirs", decode.step, _CASE),
+    "host": Suite("the host time of an eager decode", decode.host, _CASE),
+    "large": Suite("a 1M-token context and 1024 requests, per token against 128x8k", decode.large, _CASE),
+}

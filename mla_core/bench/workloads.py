@@ -1,0 +1,191 @@
+"""Decode workloads: their names, their tensors and their right answers."""
+
+from __future__ import annotations
+
+import functools
+import random
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from mla_core import CacheSpec, KVCache, checks, layouts
+
+SCALE = 192**-0.5
+POOL_TOKENS = 72_000 * 64  # 5.3 GB in bf16, a hundred times an H100's L2.
+MAX_LAYERS = 16
+MAX_HEADS, MAX_QUERY_LEN, MAX_REQUESTS, MAX_CONTEXT = 1024, 1024, 1 << 14, 1 << 23
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": checks.FP8}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"} | dict.fromkeys(
+    ("e4m3", "fp8_e4m3", "float8_e4m3fn"), "fp8"
+)
+
+
+class Shape(NamedTuple):
+    heads: int
+    query_len: int
+
+    def __str__(self) -> str:
+        return f"{self.heads}x{self.query_len}"
+
+
+class Traffic(NamedTuple):
+    """The context lengths of one step's requests."""
+
+    name: str
+    lengths: tuple[int, ...]
+
+
+def parse_dtype(text: str) -> torch.dtype:
+    name = text.strip().lower().removeprefix("torch.")
+    return DTYPES[checks.choice("dtype", _LONG_NAMES.get(name, name), DTYPES)]
+
+
+def parse_shape(text: str) -> Shape:
+    match = re.fullmatch(r"(\d+)(?:x(\d+))?", _squeeze(text))
+    if not match:
+        raise ValueError(f"shape is {text!r}; it must be heads x query tokens, such as 16x1 or 128x2")
+    shape = Shape(int(match[1]), int(match[2] or 1))
+    checks.integer(f"the head count of {shape}", shape.heads, 1, MAX_HEADS)
+    checks.integer(f"the query length of {shape}", shape.query_len, 1, MAX_QUERY_LEN)
+    return shape
+
+
+def parse_traffic(text: str) -> Traffic:
+    """`32x4k` is 32 requests of 1k to 7k tokens; in `32x4k-even`, or alone, a request has exactly 4k."""
+    name = _squeeze(text)
+    if name in GRID_TRAFFIC:
+        return GRID_TRAFFIC[name]
+    match = re.fullmatch(r"(\d+)x(\d+)([km]?)(-even)?", name)
+    if not match:
+        raise ValueError(f"traffic is {text!r}; it must be skew or requests x tokens, such as 64x4k or 64x4k-even")
+    requests, mean = int(match[1]), int(match[2]) << {"": 0, "k": 10, "m": 20}[match[3]]
+    checks.integer(f"the request count of {name}", requests, 1, MAX_REQUESTS)
+    checks.integer(f"the context length of {name}", mean, 1, MAX_CONTEXT)
+    spread = 0 if match[4] or requests == 1 else mean * 3 // 4
+    return Traffic(name, _draw(random.Random(0), requests, mean - spread, mean + spread))
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split())
+
+
+def _draw(rng: random.Random, requests: int, shortest: int, longest: int) -> tuple[int, ...]:
+    return tuple(rng.randint(shortest, longest) for _ in range(requests))
+
+
+def _grid_traffic() -> dict[str, Traffic]:
+    rng = random.Random(0)
+    lengths = {
+        "1x32k": (32768,),
+        "8x2k": _draw(rng, 8, 1024, 3072),
+        "64x4k": _draw(rng, 64, 1024, 7168),
+        "128x8k": _draw(rng, 128, 2048, 14336),
+        "skew": (100_000, *_draw(rng, 63, 64, 1024)),
+    }
+    return {name: Traffic(name, lengths[name]) for name in lengths}
+
+
+GRID_TRAFFIC = _grid_traffic()
+GRID_SHAPES = tuple(map(parse_shape, ("12", "16", "16x2", "16x4", "32", "64", "64x2", "96", "128", "128x2")))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload before it has tensors."""
+
+    shape: Shape
+    traffic: Traffic
+    spec: CacheSpec
+    query_dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if (shortest := min(self.traffic.lengths)) < self.shape.query_len:
+            raise ValueError(
+                f"traffic {self.traffic.name} has a request of {shortest} tokens; "
+                f"shape {self.shape} needs at least {self.shape.query_len}"
+            )
+        if not self.spec.is_fp8 and self.query_dtype != self.spec.dtype:
+            query, cache = DTYPE_NAMES[self.query_dtype], DTYPE_NAMES[self.spec.dtype]
+            raise ValueError(f"the query dtype is {query} over a {cache} cache; only an fp8 cache takes another")
+
+    @property
+    def standard(self) -> Case:
+        """The same work as the peers take it: plain pages of 64, and a query of the cache's dtype."""
+        return replace(self, spec=CacheSpec(dtype=self.spec.dtype), query_dtype=self.spec.dtype)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.traffic.lengths)
+
+    @property
+    def bytes(self) -> int:
+        return self.tokens * self.spec.width * self.spec.dtype.itemsize
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.tokens * self.shape.heads * self.shape.query_len * (self.spec.width + self.spec.latent_dim)
+
+
+class Batch:
+    """A case's tensors. As in an engine, there is one table of shuffled pages and a cache for each layer."""
+
+    def __init__(self, case: Case, device: torch.device, pool_tokens: int = POOL_TOKENS) -> None:
+        spec, lengths, (heads, query_len) = case.spec, case.traffic.lengths, case.shape
+        counts = torch.tensor([-(-length // spec.page_size) for length in lengths])
+        live = int(counts.sum())
+        pool = _pool(spec.dtype, max(pool_tokens, live * spec.page_size), spec.width, device)
+        layers = min(MAX_LAYERS, len(pool) // spec.page_size // live)
+        pages = len(pool) // spec.page_size // layers
+        storages = pool[: layers * pages * spec.page_size].view(layers, pages, spec.page_size, spec.width)
+        generator = torch.Generator(device).manual_seed(1)
+
+        self.case, self.device = case, device
+        self.caches = [KVCache(spec, storage) for storage in storages]
+        self.live_pages = torch.randperm(pages, generator=generator, dtype=torch.int32, device=device)[:live]
+        self._pages_of = self.live_pages.split(counts.tolist())
+        self.page_table = torch.zeros(len(lengths), int(counts.max()), dtype=torch.int32, device=device)
+        self.page_table[(torch.arange(int(counts.max())) < counts[:, None]).to(device)] = self.live_pages
+        self.kv_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
+        self.query_starts = torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * query_len
+        q = torch.randn(len(lengths) * query_len, heads, spec.width, generator=generator, device=device)
+        self.q = q.to(case.query_dtype)
+
+    def cache(self, layer: int) -> KVCache:
+        return self.caches[layer % len(self.caches)]
+
+    def error(self, out: torch.Tensor) -> float:
+        """The relative error of layer 0's `out` in its worst request, so that no request hides behind the others."""
+        want = self._answer.flatten(1)
+        return ((out.reshape(want.shape) - want).norm(dim=1) / want.norm(dim=1)).max().item()
+
+    @functools.cached_property
+    def _answer(self) -> torch.Tensor:
+        """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`."""
+        spec, query_len = self.case.spec, self.case.shape.query_len
+        pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.
+        token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.latent_dim))
+        rows = torch.cat([layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments], 1)
+        future = torch.ones(query_len, query_len, dtype=torch.bool, device=self.device).triu(1)[:, None]
+        queries = (self.q.float() * SCALE).split(query_len)
+        answers = []
+        for q, ids, length in zip(queries, self._pages_of, self.case.traffic.lengths, strict=True):
+            keys = pages.index_select(0, ids).view(spec.dtype).float()
+            keys = (keys if spec.layout == "plain" else keys[:, rows]).view(-1, spec.width)[:length]
+            scores = q @ keys.T
+            scores[..., -query_len:].masked_fill_(future, -torch.inf)
+            answers.append(scores.softmax(-1) @ keys[:, : spec.latent_dim])
+        return torch.stack(answers)
+
+
+@functools.lru_cache(maxsize=1)
+def _pool(dtype: torch.dtype, tokens: int, width: int, device: torch.device) -> torch.Tensor:
+    """Normal values, which are valid pages of any size and layout. Drawn in parts, since FP8 needs a wider copy."""
+    pool = torch.empty(tokens, width, dtype=dtype, device=device)
+    generator = torch.Generator(device).manual_seed(0)
+    for part in pool.split(1 << 17):
+        part.copy_(torch.randn(part.shape, generator=generator, device=device))
+    return pool

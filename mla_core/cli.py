@@ -1,0 +1,196 @@
+"""The `mla-core` command."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mla_core as mla
+from mla_core import checks, devices, settings
+from mla_core.bench import report, results, runner, workloads
+from mla_core.bench.cells import Cell, Options
+from mla_core.bench.peers import Peers
+from mla_core.bench.suites import SUITES
+from mla_core.layouts import LAYOUTS
+
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+CHOICES = ("shapes", "traffic", "dtypes", "layouts", "page_sizes", "query_dtype")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        args.command(args)
+    except (ValueError, TypeError, OSError, runner.WrongResult, torch.OutOfMemoryError) as error:
+        print(f"mla-core: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _info(args: argparse.Namespace) -> None:
+    spec = mla.CacheSpec(args.page_size, args.latent_dim, args.rope_dim, args.dtype, args.layout)
+    device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
+    described = devices.describe(device)
+    query_dtype = args.query_dtype or spec.dtype
+    choice = mla.choose_decode(
+        spec, heads=args.shape.heads, max_query_len=args.shape.query_len, device=device, query_dtype=query_dtype
+    )
+    hardware = f"{described.arch}, {described.processors} processors, {described.shared_bytes // 1024} KB shared memory"
+    facts = runner.versions() | {
+        "device": "CPU (no GPU found)" if device.type == "cpu" else f"{described.name} ({hardware})",
+        "MLA_KERNELS": settings.kernels(),
+        "cache": f"{workloads.DTYPE_NAMES[spec.dtype]}, {spec.latent_dim} + {spec.rope_dim} wide, "
+        f"{spec.layout} pages of {spec.page_size}",
+        "query": f"{workloads.DTYPE_NAMES[query_dtype]}, {args.shape} (heads x tokens)",
+        "decode": choice.summary,
+        "why": choice.reason,
+        "warning": choice.warning,
+    }
+    for name, fact in facts.items():
+        if fact:
+            print(f"{name:<12} {fact}")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    chosen = {name: getattr(args, name) for name in CHOICES if getattr(args, name)}
+    suites = list(SUITES) if "all" in args.suites else args.suites or ["decode"]
+    for name in chosen:
+        if not any(name in SUITES[suite].takes for suite in suites):
+            takers = ", ".join(suite for suite in SUITES if name in SUITES[suite].takes)
+            raise ValueError(f"--{name.replace('_', '-')} has no effect on {', '.join(suites)}; it is for {takers}")
+    draw = _plotter(args.plot)
+    device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
+    options = Options(device, Peers(device, args.peers))
+    cells: list[tuple[str, Cell]] = []
+    for suite in suites:
+        own = options._replace(**{name: chosen[name] for name in SUITES[suite].takes if name in chosen})
+        cells += [(suite, cell) for cell in SUITES[suite].cells(own)]
+    if device.type == "cpu":
+        raise ValueError(f"bench needs a GPU, and torch {torch.__version__} finds none; info and report run without")
+
+    with contextlib.redirect_stdout(sys.stderr):  # A peer may log.
+        measured = runner.run(cells, options, lambda so_far: args.output and args.output.write_text(so_far.to_json()))
+    if args.json:
+        print(measured.to_json(), end="")
+    else:
+        report.show(measured)
+    draw(measured)
+
+
+def _report(args: argparse.Namespace) -> None:
+    draw = _plotter(args.plot)
+    stored = results.load(args.file)
+    if args.suites and "all" not in args.suites:
+        held = dict.fromkeys(row.suite for row in stored.rows)
+        wanted = [checks.choice(f"the suite to show from {args.file}", suite, held) for suite in args.suites]
+        stored.rows = [row for row in stored.rows if row.suite in wanted]
+    report.show(stored, markdown=True)
+    draw(stored)
+
+
+def _plotter(path: Path | None) -> Callable[[results.Results], None]:
+    """Fails before a run, not after it."""
+    if path is None:
+        return lambda _: None
+    checks.choice("the plot's file type", path.suffix, PLOT_FORMATS)
+    try:
+        from mla_core.bench import plot
+    except ModuleNotFoundError as error:
+        raise ValueError(f"--plot needs {error.name}: pip install 'mla-core[plot]'") from error
+    return lambda measured: plot.draw(measured, path)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mla-core", description="Multi-head Latent Attention kernels in Triton.")
+    commands = parser.add_subparsers(required=True, metavar="{info,bench,report}")
+    dtype, shape = _one(workloads.parse_dtype), _one(workloads.parse_shape)
+
+    info = commands.add_parser("info", help="versions, the device, and the kernels chosen for a shape")
+    info.set_defaults(command=_info)
+    info.add_argument("--shape", type=shape, default="16x1", help="heads on this rank x query tokens (16x1)")
+    info.add_argument("--dtype", type=dtype, default="bf16", help="of the cache: bf16 (default), fp16 or fp8")
+    info.add_argument("--query-dtype", type=dtype, help="over an fp8 cache (default: the cache's)")
+    info.add_argument("--layout", default="plain", help="plain (default), segmented or shuffled")
+    info.add_argument("--page-size", type=int, default=64, help="in tokens (64)")
+    info.add_argument("--latent-dim", type=int, default=512, help="(512)")
+    info.add_argument("--rope-dim", type=int, default=64, help="(64)")
+
+    bench = commands.add_parser(
+        "bench",
+        help="check and time the kernels beside their peers",
+        epilog="suites:\n" + "\n".join(f"  {name:<12} {suite.about}" for name, suite in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    bench.set_defaults(command=_bench)
+    suite = _each(lambda text: checks.choice("suite", text, [*SUITES, "all"]))
+    bench.add_argument("suites", nargs="*", action=suite, metavar="SUITE", help="see below, or all (default: decode)")
+    for option, parse, example in (
+        ("--shapes", workloads.parse_shape, "heads x query tokens, such as 16x1,128x2"),
+        ("--traffic", workloads.parse_traffic, "requests x context, such as 8x2k,64x8k-even,skew"),
+        ("--dtypes", workloads.parse_dtype, "of the cache: bf16, fp16, fp8"),
+        ("--layouts", lambda text: checks.choice("layout", text, LAYOUTS), ", ".join(LAYOUTS)),
+        ("--page-sizes", _page_size, "in tokens, such as 16,64"),
+    ):
+        bench.add_argument(option, nargs="+", action=_each(parse), metavar="LIST", help=example)
+    bench.add_argument("--query-dtype", type=dtype, metavar="DTYPE", help="over an fp8 cache (default: fp8)")
+    bench.add_argument("--peers", type=_path, metavar="PATH", help="a folder, wheel or zip (default: installed vLLM)")
+    bench.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    bench.add_argument("-o", "--output", type=_new_file, metavar="FILE", help="also store the results as JSON")
+
+    stored = commands.add_parser("report", help="print stored results as Markdown")
+    stored.set_defaults(command=_report)
+    stored.add_argument("file", type=_path, metavar="FILE", help="from bench --output or --json")
+    stored.add_argument("suites", nargs="*", action=_each(str.strip), metavar="SUITE", help="(default: all in FILE)")
+    for command in (bench, stored):
+        command.add_argument("--plot", type=_new_file, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    return parser
+
+
+def _one(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Keeps the message of a ValueError, which argparse would replace with its own."""
+
+    def parse_one(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(error) from error
+
+    return parse_one
+
+
+def _each(parse: Callable[[str], Any]) -> type[argparse.Action]:
+    """A list, whether its items are parted by commas or spaces or come with repeats of the option."""
+
+    class Each(argparse.Action):
+        def __call__(self, parser: Any, args: argparse.Namespace, values: Any, option: str | None = None) -> None:
+            texts = [text for value in values for text in value.split(",") if text.strip()] or values
+            try:
+                items = [*(getattr(args, self.dest) or ()), *map(parse, texts)]
+            except ValueError as error:
+                raise argparse.ArgumentError(self, str(error)) from error
+            setattr(args, self.dest, list(dict.fromkeys(items)))
+
+    return Each
+
+
+def _page_size(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"page size is {text!r}; it must be a whole number of tokens")
+    return mla.CacheSpec(page_size=int(text)).page_size
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _new_file(text: str) -> Path:
+    path = _path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must be a file in a folder that exists")
+    return path
