@@ -1,9 +1,26 @@
 """Multi-head Latent Attention: a paged latent cache and the ops that write it and attend over it."""
 
+from mla_core import settings
 from mla_core.cache import KVCache
+from mla_core.choice import Choice, choose_decode
+from mla_core.decode import decode, workspace_bytes
+from mla_core.merge import merge
+from mla_core.metadata import MetadataBuilder, Step
 from mla_core.spec import CacheSpec
+from mla_core.update import Rotary, update_cache, update_cache_
 
 __all__ = [
     "CacheSpec",
+    "Choice",
     "KVCache",
+    "MetadataBuilder",
+    "Rotary",
+    "Step",
+    "choose_decode",
+    "decode",
+    "merge",
+    "settings",
+    "update_cache",
+    "update_cache_",
+    "workspace_bytes",
 ]

@@ -42,4 +42,5 @@ def locate_key(pool: Pool, pages: tl.tensor, position: tl.tensor, live: tl.tenso
 
     Entries past a request's length may hold anything, so only `live` positions read theirs.
     """
-    return tl.load(pages + position // pool.page_size, live, 0), position % pool.page_size
+    entry = position // pool.page_size
+    return tl.load(pages + entry, live, 0), position - entry * pool.page_size

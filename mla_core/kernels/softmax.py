@@ -35,7 +35,7 @@ def update(
         reference = tl.maximum(state.reference, peak)
     else:
         reference = tl.where(peak > state.reference + SLACK, peak, state.reference)
-    if len(scale.shape) == 1:  # One for each row.
+    if isinstance(scale, tl.tensor) and len(scale.shape) == 1:  # One for each row.
         scale = scale[:, None]
     weights = tl.exp2(scores * scale - reference[:, None])
     decay = tl.exp2(state.reference - reference)
@@ -51,4 +51,5 @@ def normaliser(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def log2_sum(state: Softmax) -> tl.tensor:
     """The base-2 LSE; -inf for a row that saw no key."""
-    return state.reference + tl.log2(state.total)
+    empty = state.total == 0
+    return tl.where(empty, float("-inf"), state.reference + tl.log2(state.total + empty.to(tl.float32)))

@@ -1,0 +1,65 @@
+"""Says which decode kernel a shape gets on a device, and why."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mla_core import checks, devices, settings
+from mla_core.devices import Device, Family
+from mla_core.kernels.hopper.decode.shared import HopperConfig
+from mla_core.spec import CacheSpec
+from mla_core.tuning import decode as tuning
+
+
+@dataclass(frozen=True)
+class Choice:
+    family: Family
+    config: str  # For people: its form may change.
+    reason: str
+    warning: str | None = None  # Set where an engine's own backend is probably faster.
+
+    @property
+    def summary(self) -> str:
+        """One line for a start-up log."""
+        return f"{self.family} kernels ({self.config}): {self.reason}"
+
+
+def choose_decode(
+    spec: CacheSpec,
+    heads: int,
+    max_query_len: int = 1,
+    device: torch.device | str = "cuda",
+    query_dtype: torch.dtype | None = None,
+) -> Choice:
+    """What `decode` would run. The query has the cache's dtype unless `query_dtype` is given."""
+    checks.instance("spec", spec, CacheSpec)
+    checks.integer("heads", heads, 1)
+    checks.integer("max_query_len", max_query_len, 1)
+    gpu, query_dtype = devices.describe(devices.resolve(device)), query_dtype or spec.dtype
+    if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
+        raise TypeError(f"query_dtype is {query_dtype}; this cache takes {', '.join(map(str, dtypes))}")
+    allowed = devices.family(gpu)
+    if allowed == "torch":
+        if gpu.arch == "cpu" and settings.kernels() != "torch":
+            return Choice("torch", "float32", "a CPU runs the twins unless TRITON_INTERPRET=1")
+        return Choice("torch", "float32", "MLA_KERNELS=torch", "the twins are slow and cannot be captured in a graph")
+
+    plan = tuning.plan_config(spec, heads, gpu, allowed)
+    config = tuning.decode_config(spec, heads * max_query_len, query_dtype, plan, gpu, allowed).attend
+    if isinstance(config, HopperConfig):
+        loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"
+        terms = f", query as {config.terms} FP8 terms" if config.terms > 1 else ""
+        detail = f"{plan.workers} workers, {config.rows} rows, {config.stages} stages, {loader}{terms}"
+        return Choice("hopper", detail, f"{gpu.name} is SM90 and the cache is 512 + 64")
+    detail = f"{plan.workers} workers, {config.rows} rows by {config.keys} keys"
+    reason = tuning.hopper_obstacle(spec, query_dtype) if allowed == "hopper" else _why_not_hopper(gpu)
+    # The engines have hand-written kernels for Hopper, data-centre Blackwell and AMD.
+    rivalled = gpu.arch in ("sm90", "sm100", "sm103") or gpu.arch.startswith("gfx")
+    warning = f"on {gpu.name}, the engine's own MLA backend is probably faster than the portable kernels"
+    return Choice("portable", detail, str(reason), warning if rivalled else None)
+
+
+def _why_not_hopper(gpu: Device) -> str:
+    if settings.kernels() == "portable":
+        return "MLA_KERNELS=portable"
+    return "Triton's interpreter is on" if gpu.arch in ("cpu", "sm90") else f"{gpu.name} is {gpu.arch}, not SM90"

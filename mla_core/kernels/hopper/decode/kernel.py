@@ -1,0 +1,52 @@
+"""One program for each worker of the plan, in four partitions that meet only at barriers:
+
+    loader  --tiles-->  scorer  --weights-->  values (left half), values (right half)  --free stages-->  loader
+
+The sums of 64 rows fill half of an SM's registers, which is why two warpgroups hold them and a third scores.
+"""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mla_core.kernels import pieces
+from mla_core.kernels.hopper.decode.loader import Descriptors, load_tiles
+from mla_core.kernels.hopper.decode.scorer import score_tiles
+from mla_core.kernels.hopper.decode.shared import HALF, HopperConfig, allocate
+from mla_core.kernels.hopper.decode.values import sum_values
+from mla_core.kernels.operands import Output, Query
+from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.paging import Pool
+from mla_core.kernels.pieces import Batch
+
+
+@gluon.jit(do_not_specialize=Batch._fields)
+def hopper_decode(
+    plan: gl.tensor,
+    page_table: gl.tensor,
+    table_stride: gl.tensor,
+    heads: gl.tensor,
+    total_rows: gl.tensor,
+    query: Query,
+    pool: Pool,
+    out: Output,
+    config: HopperConfig,
+    latent_descriptor: gl.base_value | None,
+    rope_descriptor: gl.base_value | None,
+) -> None:
+    admit_next_kernel()
+    batch = Batch(plan, page_table, table_stride, heads, total_rows)
+    worker = pieces.read_worker(batch, gl.program_id(0))
+    tiles, weights = allocate(gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
+    gl.warp_specialize(
+        [
+            (score_tiles, (batch, worker, query, pool, out, tiles, weights, config)),
+            (sum_values, (batch, worker, out, pool.scale, tiles.left, weights, config, 0 * HALF)),
+            (sum_values, (batch, worker, out, pool.scale, tiles.right, weights, config, HALF)),
+            (load_tiles, (batch, worker, pool, Descriptors(latent_descriptor, rope_descriptor), tiles, config)),
+        ],
+        [4, 4, 1 if config.box > 0 else 4],
+        [config.value_registers, config.value_registers, config.loader_registers],
+    )
+    await_previous_kernel()  # Even with no piece: the next kernel takes this one's end to mean that all before it ended.

@@ -1,0 +1,184 @@
+"""The partition that keeps the ring of tiles full, across piece boundaries.
+
+Neither way of loading lets a slot past a request's length into shared memory: it may hold NaN, which a
+zero weight does not cancel.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from mla_core.kernels import pieces
+from mla_core.kernels.hopper import ring
+from mla_core.kernels.hopper.compat import copy_async, reinterpret, tma_load
+from mla_core.kernels.hopper.decode.shared import HALF, ROPE, HopperConfig, Tiles
+from mla_core.kernels.hopper.ring import Turn
+from mla_core.kernels.overlap import await_previous_kernel
+from mla_core.kernels.paging import Pool, address, locate_key
+from mla_core.kernels.pieces import TILE, Batch, Worker
+from mla_core.layouts import Segment
+
+
+class Descriptors(NamedTuple):
+    """The two segments as `[pages, tokens, columns]`, in blocks of one box by one swizzle width."""
+
+    latent: gl.base_value
+    rope: gl.base_value
+
+
+class Keys(NamedTuple):
+    page: gl.tensor
+    token: gl.tensor
+    live: gl.tensor
+
+
+@gluon.jit
+def load_tiles(
+    batch: Batch, worker: Worker, pool: Pool, descriptors: Descriptors, tiles: Tiles, config: HopperConfig
+) -> None:
+    step = 0
+    if not config.early:
+        await_previous_kernel()
+    for record in range(worker.first, worker.last):
+        piece = pieces.read_piece(batch, record)
+        pages = pieces.pages_of(batch, piece)
+        for tile in range(piece.begin, piece.end):
+            turn = ring.turn_of(step, config.stages)
+            if config.box > 0:
+                _copy_tile(pool, descriptors, pages, tile * TILE, piece.length, tiles, turn, config)
+            else:
+                _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn)
+            step += 1
+
+
+@gluon.jit
+def key_positions(start: gl.tensor, key: gl.tensor, length: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+    """The position in its request of each key of a loaded tile; `length`, which nobody sees, for filler."""
+    position = start + key
+    if BOX > 0:
+        overhang = _overhang(start + key // BOX * BOX, length, BOX)
+        position = gl.where(key % BOX < overhang, length, position - overhang)
+    return position
+
+
+@gluon.jit
+def _overhang(start: gl.tensor, length: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+    """A box that would pass the end of the request slides back by this much.
+
+    What slides in at its front is either the request's own earlier keys or, from before the page, TMA's zeros.
+    """
+    return gl.minimum(gl.maximum(start + BOX - length, 0), BOX)
+
+
+@gluon.jit
+def _copy_tile(
+    pool: Pool,
+    descriptors: Descriptors,
+    pages: gl.tensor,
+    start: gl.tensor,
+    length: gl.tensor,
+    tiles: Tiles,
+    turn: Turn,
+    config: HopperConfig,
+) -> None:
+    BOX: gl.constexpr = config.box
+    BYTES: gl.constexpr = TILE * descriptors.latent.dtype.primitive_bitwidth // 8
+    boxes = ()
+    for first in gl.static_range(0, TILE, BOX):
+        live, overhang = start + first < length, _overhang(start + first, length, BOX)
+        page, token = locate_key(pool, pages, start + first, live)
+        if config.prefetch:
+            _prefetch(
+                pool, page, token, BOX - overhang, config.prefetch
+            )  # The wait for a free stage hides its trip from memory.
+        boxes = boxes + ((page.to(gl.int32), gl.where(live, token, 0) - overhang),)
+    if config.early:
+        await_previous_kernel()
+
+    ring.wait_free(tiles.left.emptied, turn)
+    filled = tiles.left.filled.index(turn.stage)
+    mbarrier.expect(filled, HALF * BYTES)
+    _copy_boxes(descriptors.latent, boxes, 0, filled, tiles.left.latents.index(turn.stage))
+
+    ring.wait_free(tiles.right.emptied, turn)
+    filled = tiles.right.filled.index(turn.stage)
+    mbarrier.expect(filled, (HALF + ROPE) * BYTES)
+    _copy_boxes(descriptors.latent, boxes, HALF, filled, tiles.right.latents.index(turn.stage))
+    _copy_boxes(descriptors.rope, boxes, 0, filled, tiles.ropes.index(turn.stage))
+
+
+@gluon.jit
+def _copy_boxes(
+    descriptor: gl.base_value,
+    boxes: gl.tuple,
+    column: gl.constexpr,
+    filled: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor,
+) -> None:
+    """A swizzled matrix is stored as strips of one swizzle width, so each box of each strip is contiguous."""
+    BOX: gl.constexpr = descriptor.block_shape[1]
+    STRIP: gl.constexpr = descriptor.block_shape[2]
+    STRIPS: gl.constexpr = target.shape[1] // STRIP
+    blocks = reinterpret(target, target.dtype, [STRIPS * len(boxes), BOX, STRIP], target.layout)
+    for strip in gl.static_range(STRIPS):
+        for index in gl.static_range(len(boxes)):
+            block = ring.as_block(blocks.index(strip * len(boxes) + index), descriptor)
+            page, token = boxes[index]
+            tma_load(descriptor, [page, token, column + strip * STRIP], filled, block)
+
+
+@gluon.jit
+def _prefetch(pool: Pool, page: gl.tensor, token: gl.tensor, count: gl.tensor, MODE: gl.constexpr) -> None:
+    """Asks L2 for `count` tokens. L2 is coherent, so this may come before the previous kernel has finished."""
+    _prefetch_run(address(pool, pool.latent, page, token, 0), count * pool.latent.token_stride, MODE)
+    if pool.latent.token_stride == pool.latent.width:  # The rope parts are not between the latents.
+        _prefetch_run(address(pool, pool.rope, page, token, 0), count * pool.rope.token_stride, MODE)
+
+
+@gluon.jit
+def _prefetch_run(pointer: gl.tensor, elements: gl.tensor, MODE: gl.constexpr) -> None:
+    size = elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)
+    if MODE == 1:
+        gl.inline_asm_elementwise(
+            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r", [pointer.to(gl.int64), size], gl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+    else:
+        gl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .b64 c; createpolicy.fractional.L2::evict_first.b64 c, 1.0; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, c; }",
+            "=r,l,r", [pointer.to(gl.int64), size], gl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@gluon.jit
+def _gather_tile(pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn) -> None:
+    """16 bytes at a time through the address formula, so for any layout and page size."""
+    CHUNK: gl.constexpr = pool.latent.chunk
+    if pool.latent.chunk_stride == CHUNK:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [8, 4], [4, 1], [1, 0])
+    else:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [1, 0])
+    position = start + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None]
+    live = position < length
+    keys = Keys(*locate_key(pool, pages, position, live), live)
+    await_previous_kernel()
+
+    ring.wait_free(tiles.left.emptied, turn)
+    _gather(pool, pool.latent, keys, 0, tiles.left.latents.index(turn.stage))
+    async_copy.mbarrier_arrive(tiles.left.filled.index(turn.stage), increment_count=False)
+
+    ring.wait_free(tiles.right.emptied, turn)
+    _gather(pool, pool.latent, keys, HALF, tiles.right.latents.index(turn.stage))
+    _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage))
+    async_copy.mbarrier_arrive(tiles.right.filled.index(turn.stage), increment_count=False)
+
+
+@gluon.jit
+def _gather(pool: Pool, segment: Segment, keys: Keys, first: gl.constexpr, target: gl.shared_memory_descriptor) -> None:
+    column = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, keys.live.type.layout))[None, :]
+    source = address(pool, segment, keys.page, keys.token, column)
+    copy_async(target, source.to(gl.pointer_type(target.dtype)), keys.live)

@@ -1,0 +1,114 @@
+"""The warpgroup that scores each tile against the piece's rows, and runs the softmax."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from mla_core.kernels import masks, operands, pieces, softmax
+from mla_core.kernels.hopper import ring
+from mla_core.kernels.hopper.decode.loader import key_positions
+from mla_core.kernels.hopper.decode.query import QueryTiles, allocate_query, load_query
+from mla_core.kernels.hopper.decode.shared import ROWS, Half, HopperConfig, Tiles, Weights
+from mla_core.kernels.hopper.ring import Turn
+from mla_core.kernels.operands import Output, Query
+from mla_core.kernels.overlap import await_previous_kernel
+from mla_core.kernels.paging import Pool
+from mla_core.kernels.pieces import TILE, Batch, Worker
+
+
+@gluon.jit
+def score_tiles(
+    batch: Batch,
+    worker: Worker,
+    query: Query,
+    pool: Pool,
+    out: Output,
+    tiles: Tiles,
+    weights: Weights,
+    config: HopperConfig,
+) -> None:
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32 if config.fp8 else 16])
+    row, key = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
+    q = allocate_query(tiles.ropes.dtype, config.terms)
+    step = 0
+    for record in range(worker.first, worker.last):
+        piece = pieces.read_piece(batch, record)
+        await_previous_kernel()
+        scale = operands.score_scale(query, pool)
+        load_query(batch, piece, query, q, config)
+        if config.terms > 1:
+            scale *= q.factors.load(gl.SliceLayout(1, SCORES))
+        visible = masks.visible_keys(piece.length, piece.horizon, (piece.row + row) // batch.heads)
+        seen_by_all = masks.visible_keys(piece.length, piece.horizon, piece.row // batch.heads)
+        state = softmax.begin(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES)))
+        for tile in range(piece.begin, piece.end):
+            turn = ring.turn_of(step, config.stages)
+            scores = _multiply(q, tile >> 31, tiles, turn, SCORES, config)
+            if config.stagger:
+                mbarrier.arrive(weights.multiplied.index(turn.stage))
+            if (tile + 1) * TILE > seen_by_all:
+                scores = masks.hide(scores, key_positions(tile * TILE, key, piece.length, config.box), visible)
+            state, values, decay = softmax.update(state, scores, scale, config.slack)
+            weights.matrices.index(turn.stage).store(values.to(weights.matrices.dtype))
+            weights.decays.index(turn.stage).store(decay)
+            weights.norms.index(turn.stage).store(softmax.normaliser(state.total))
+            fence_async_shared()
+            ring.signal(weights.scored, turn)
+            step += 1
+        operands.store_lse(out, piece, row, softmax.log2_sum(state))
+
+
+@gluon.jit
+def _multiply(
+    q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperConfig
+) -> gl.tensor:
+    """`zero` is 0, but ptxas cannot tell, or it would keep all of the query's wgmma descriptors in registers."""
+    zeros = gl.zeros([ROWS, TILE], gl.float32, SCORES)
+    left = _accumulate(q.left, zero, _await_keys(tiles.left, turn, config), zeros, False)
+    right = _await_keys(tiles.right, turn, config)
+    if config.chains == 2:
+        # An FP8 wgmma keeps only about 14 bits of its accumulator: two short sums lose half as much as one long.
+        right = _accumulate(
+            q.right, zero, right, _accumulate(q.rope, zero, tiles.ropes.index(turn.stage), zeros, False), True
+        )
+        left, right = warpgroup_mma_wait(0, deps=[left, right])
+        scores = left + right
+    else:
+        scores = _accumulate(
+            q.rope, zero, tiles.ropes.index(turn.stage), _accumulate(q.right, zero, right, left, True), True
+        )
+        scores = warpgroup_mma_wait(0, deps=[scores])
+        if not config.fp8:
+            ring.sync_partition()  # The weights overwrite the rope tile, which every warp reads.
+    return scores
+
+
+@gluon.jit
+def _await_keys(half: Half, turn: Turn, config: HopperConfig) -> gl.shared_memory_descriptor:
+    ring.wait_ready(half.filled, turn)
+    if config.box == 0:
+        fence_async_shared()
+    return half.latents.index(turn.stage)
+
+
+@gluon.jit
+def _accumulate(
+    terms: gl.shared_memory_descriptor,
+    zero: gl.tensor,
+    keys: gl.shared_memory_descriptor,
+    acc: gl.tensor,
+    ADD: gl.constexpr,
+) -> gl.tensor:
+    """Starts `acc + sum(terms) @ keys.T`, smallest term first."""
+    TERMS: gl.constexpr = terms.shape[0]
+    for index in gl.static_range(TERMS):
+        term = terms.index(zero + (TERMS - 1 - index))
+        acc = warpgroup_mma(term, keys.permute((1, 0)), acc, use_acc=ADD or index > 0, is_async=True)
+    return acc
