@@ -18,7 +18,7 @@ from mla_core.kernels.pieces import Batch
 from mla_core.kernels.portable.combine import combine_pieces
 from mla_core.kernels.portable.decode import portable_decode
 from mla_core.kernels.portable.plan import PlanConfig
-from mla_core.kernels.portable.rows import rows_of
+from mla_core.kernels.rows import rows_of
 from mla_core.metadata import Step, check_sizes
 from mla_core.reference import decode as twin
 from mla_core.spec import CacheSpec

@@ -10,7 +10,7 @@ import triton
 from mla_core import checks, devices
 from mla_core.kernels.launch import launch
 from mla_core.kernels.portable.merge_pair import merge_pair_kernel
-from mla_core.kernels.portable.rows import rows_of
+from mla_core.kernels.rows import rows_of
 from mla_core.reference import merge as twin
 from mla_core.store import check_writable
 from mla_core.tuning import copying

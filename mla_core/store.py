@@ -9,8 +9,8 @@ import triton
 
 from mla_core import checks, devices
 from mla_core.kernels.launch import launch
-from mla_core.kernels.portable.rows import rows_of
 from mla_core.kernels.portable.store import Keys, Queries, Rotation, store_kernel
+from mla_core.kernels.rows import rows_of
 from mla_core.tuning import copying
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from mla_core import checks, devices
 from mla_core.cache import KVCache
 from mla_core.checks import Scale
 from mla_core.kernels.launch import constants
-from mla_core.kernels.portable.rows import rows_of
 from mla_core.kernels.portable.store import Queries, Rotation
+from mla_core.kernels.rows import rows_of
 from mla_core.reference import update as twin
 from mla_core.store import check_keys, check_writable, launch_store
 

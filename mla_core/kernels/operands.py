@@ -10,7 +10,7 @@ import triton.language as tl
 from mla_core.kernels.numerics import LN_2, LOG2_E, narrow, scalar
 from mla_core.kernels.paging import Pool
 from mla_core.kernels.pieces import Batch, Piece
-from mla_core.kernels.portable.rows import Rows, row_start
+from mla_core.kernels.rows import Rows, row_start
 
 LSE_ROOM = tl.constexpr(128)  # Elements after a partial's values: 64 float32, if the elements are 16-bit.
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.numerics import narrow
-from mla_core.kernels.portable.rows import Rows, row_start
+from mla_core.kernels.rows import Rows, row_start
 
 
 # An LSE's strides and alignment follow the token count when it is a transposed view or a slice. Triton specialises

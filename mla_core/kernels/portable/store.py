@@ -14,7 +14,7 @@ import triton.language as tl
 from mla_core.kernels.numerics import narrow, scalar
 from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.paging import Pool, address, locate_slot
-from mla_core.kernels.portable.rows import Rows, row_start
+from mla_core.kernels.rows import Rows, row_start
 
 
 class Keys(NamedTuple):

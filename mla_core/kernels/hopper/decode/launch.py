@@ -10,7 +10,7 @@ from mla_core.kernels.launch import constants, launch
 from mla_core.kernels.operands import Output, Query
 from mla_core.kernels.paging import Pool
 from mla_core.kernels.pieces import Batch
-from mla_core.kernels.portable.rows import Rows
+from mla_core.kernels.rows import Rows
 from mla_core.layouts import Segment
 
 Descriptors = tuple[TensorDescriptor | None, ...]
