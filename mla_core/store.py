@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
-import triton
 
 from mla_core import checks, devices
 from mla_core.kernels.launch import launch
@@ -71,7 +71,7 @@ def launch_store(
     config = copying.store(cache.spec, in_place)
     launch(
         store_kernel,
-        (triton.cdiv(tokens, config.keys) + triton.cdiv(tokens * heads, config.rows),),
+        (math.ceil(tokens / config.keys) + math.ceil(tokens * heads / config.rows),),
         cache.device,
         cache.pool,
         Keys(rows_of(latent), rows_of(k_rope)),

@@ -89,7 +89,7 @@ def _store_keys(
     slot: tl.tensor,
     IN_PLACE: tl.constexpr,
 ) -> None:
-    head = tl.zeros_like(token)
+    head, scale = tl.zeros_like(token), scalar(pool.scale)
     page, place = locate_slot(pool, tl.maximum(slot, 0))
     column = tl.arange(0, pool.latent.width)[None, :]
     latent = tl.load(row_start(keys.latent, token, head) + column, live)
@@ -99,8 +99,8 @@ def _store_keys(
         rope = _rotate(tl.load(source, live), rotation, positions, token, live)
         if IN_PLACE:
             _overwrite(source, rope, live)
-        _put(address(pool, pool.rope, page, place, rope_column), rope, pool.scale, slot >= 0)
-    _put(address(pool, pool.latent, page, place, column), latent, pool.scale, slot >= 0)
+        _put(address(pool, pool.rope, page, place, rope_column), rope, scale, slot >= 0)
+    _put(address(pool, pool.latent, page, place, column), latent, scale, slot >= 0)
 
 
 @triton.jit
@@ -116,6 +116,7 @@ def _prepare_queries(
     IN_PLACE: tl.constexpr,
 ) -> None:
     if not IN_PLACE:
+        scale = scalar(queries.scale)
         column = tl.arange(0, pool.latent.width)[None, :]
         latent = tl.load(row_start(queries.latent, token, head) + column, live)
     if pool.rope.width > 0:
@@ -126,9 +127,9 @@ def _prepare_queries(
         _overwrite(source, rope, live)
     else:
         target = row_start(queries.out, token, head)
-        _put(target + column, _weigh(latent, q_factor, token, live), queries.scale, live)
+        _put(target + column, _weigh(latent, q_factor, token, live), scale, live)
         if pool.rope.width > 0:
-            _put(target + pool.latent.width + rope_column, _weigh(rope, q_factor, token, live), queries.scale, live)
+            _put(target + pool.latent.width + rope_column, _weigh(rope, q_factor, token, live), scale, live)
 
 
 @triton.jit
@@ -166,7 +167,7 @@ def _weigh(x: tl.tensor, factors: tl.tensor | None, token: tl.tensor, live: tl.t
 def _put(target: tl.tensor, real: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
     """Rounds once, to the target's type. Only FP8 has a scale."""
     if target.dtype.element_ty == tl.uint8:
-        real = tl.div_rn(real.to(tl.float32), scalar(scale))  # Triton's `/` is approximate, and would move ties.
+        real = tl.div_rn(real.to(tl.float32), scale)  # Triton's `/` is approximate, and would move ties.
     tl.store(target, narrow(real, target.dtype.element_ty), mask)
 
 
