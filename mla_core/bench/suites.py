@@ -1,6 +1,6 @@
 """The suites, by the names that `mla-core bench` takes."""
 
-from mla_core.bench import decode
+from mla_core.bench import decode, update
 from mla_core.bench.cells import Suite
 
 _WORK = ("shapes", "traffic")
@@ -17,4 +17,6 @@ SUITES = {
     "step": Suite("61 layers with planning, against the peers with theirs", decode.step, _CASE),
     "host": Suite("the host time of an eager decode", decode.host, _CASE),
     "large": Suite("a 1M-token context and 1024 requests, per token against 128x8k", decode.large, _CASE),
+    "update": Suite("update_cache, against vLLM's rope, store and concatenation", update.fused, ("shapes", "dtypes")),
+    "update-in-place": Suite("update_cache_, against vLLM's rope and store", update.in_place, ("shapes", "dtypes")),
 }
