@@ -1,6 +1,6 @@
 """The suites, by the names that `mla-core bench` takes."""
 
-from mla_core.bench import decode, update
+from mla_core.bench import decode, prefill, update
 from mla_core.bench.cells import Suite
 
 _WORK = ("shapes", "traffic")
@@ -19,4 +19,7 @@ SUITES = {
     "large": Suite("a 1M-token context and 1024 requests, per token against 128x8k", decode.large, _CASE),
     "update": Suite("update_cache, against vLLM's rope, store and concatenation", update.fused, ("shapes", "dtypes")),
     "update-in-place": Suite("update_cache_, against vLLM's rope and store", update.in_place, ("shapes", "dtypes")),
+    "prefill": Suite("causal prefill, against FlashAttention-3", prefill.prefill, _WORK),
+    "extend": Suite("extends over a cached prefix, against FlashAttention-3", prefill.extend, _WORK),
+    "extend-paths": Suite("the absorbed and the expanded extend, and the rule's choice", prefill.extend_paths, _WORK),
 }
