@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,10 +16,14 @@ from mla_core.bench import report, results, runner, workloads
 from mla_core.bench.cells import Cell, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
+from mla_core.kernels.numerics import INTERPRETED
 from mla_core.layouts import LAYOUTS
+from mla_core.testing.offline import GPUS
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 CHOICES = ("shapes", "traffic", "dtypes", "layouts", "page_sizes", "query_dtype")
+_NO_GPU = "CPU (no GPU found; --gpu h100 shows what would run on one)"
+_GPUS = {gpu.name.lower().replace(" ", ""): gpu for gpu in GPUS.values()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,19 +41,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _info(args: argparse.Namespace) -> None:
     spec = mla.CacheSpec(args.page_size, args.latent_dim, args.rope_dim, args.dtype, args.layout)
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
-    described = devices.describe(device)
+    described = args.gpu or devices.describe(device)
     query_dtype = args.query_dtype or spec.dtype
-    choice = mla.choose_decode(
-        spec, heads=args.shape.heads, max_query_len=args.shape.query_len, device=device, query_dtype=query_dtype
-    )
+    with mock.patch.object(devices, "describe", lambda _: described):
+        choice = mla.choose_decode(
+            spec, heads=args.shape.heads, max_query_len=args.shape.query_len, device=device, query_dtype=query_dtype
+        )
     hardware = f"{described.arch}, {described.processors} processors, {described.shared_bytes // 1024} KB shared memory"
     facts = runner.versions() | {
-        "device": "CPU (no GPU found)" if device.type == "cpu" else f"{described.name} ({hardware})",
+        "device": _NO_GPU
+        if described.arch == "cpu"
+        else f"{described.name} ({hardware})" + " by --gpu" * bool(args.gpu),
         "MLA_KERNELS": settings.kernels(),
         "cache": f"{workloads.DTYPE_NAMES[spec.dtype]}, {spec.latent_dim} + {spec.rope_dim} wide, "
         f"{spec.layout} pages of {spec.page_size}",
         "query": f"{workloads.DTYPE_NAMES[query_dtype]}, {args.shape} (heads x tokens)",
-        "decode": choice.summary,
+        "decode": f"{choice.family} kernels ({choice.config})",
         "why": choice.reason,
         "warning": choice.warning,
     }
@@ -74,12 +82,16 @@ def _bench(args: argparse.Namespace) -> None:
     if device.type == "cpu":
         raise ValueError(f"bench needs a GPU, and torch {torch.__version__} finds none; info and report run without")
 
+    if settings.kernels() == "torch" or INTERPRETED:
+        raise ValueError("bench times compiled kernels; unset MLA_KERNELS=torch and TRITON_INTERPRET")
+
+    def save(so_far: results.Results) -> None:
+        if args.output:
+            args.output.write_text(so_far.to_json() + "\n")
+
     with contextlib.redirect_stdout(sys.stderr):  # A peer may log.
-        measured = runner.run(cells, options, lambda so_far: args.output and args.output.write_text(so_far.to_json()))
-    if args.json:
-        print(measured.to_json(), end="")
-    else:
-        report.show(measured)
+        measured = runner.run(cells, options, save)
+    print(measured.to_json() if args.json else report.render(measured))
     draw(measured)
 
 
@@ -90,7 +102,7 @@ def _report(args: argparse.Namespace) -> None:
         held = dict.fromkeys(row.suite for row in stored.rows)
         wanted = [checks.choice(f"the suite to show from {args.file}", suite, held) for suite in args.suites]
         stored.rows = [row for row in stored.rows if row.suite in wanted]
-    report.show(stored, markdown=True)
+    print(report.render(stored, markdown=True))
     draw(stored)
 
 
@@ -120,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--page-size", type=int, default=64, help="in tokens (64)")
     info.add_argument("--latent-dim", type=int, default=512, help="(512)")
     info.add_argument("--rope-dim", type=int, default=64, help="(64)")
+    info.add_argument("--gpu", type=_one(_gpu), help=f"answer for another GPU than this one: {', '.join(_GPUS)}")
 
     bench = commands.add_parser(
         "bench",
@@ -177,6 +190,11 @@ def _each(parse: Callable[[str], Any]) -> type[argparse.Action]:
             setattr(args, self.dest, list(dict.fromkeys(items)))
 
     return Each
+
+
+def _gpu(text: str) -> devices.Device:
+    known = _GPUS | GPUS
+    return known[checks.choice("gpu", text.replace(" ", ""), known)]
 
 
 def _page_size(text: str) -> int:

@@ -22,6 +22,7 @@ from mla_core.bench.workloads import (
     parse_shape,
     parse_traffic,
 )
+from mla_core.metadata import Step
 
 MODEL_LAYERS = 61  # DeepSeek-V3's.
 SMALL_SHARED_BYTES = 99 * 1024  # SM86, SM89 and SM120.
@@ -46,6 +47,10 @@ def layouts(options: Options) -> Iterator[Cell]:
     others = [(layout, 64) for layout in options.layouts or ["segmented", "shuffled"]]
     others += [("plain", page_size) for page_size in options.page_sizes or [16, 128]]
     others = [other for other in dict.fromkeys(others) if other != ("plain", 64)]
+    if not others:
+        raise ValueError(
+            "plain pages of 64 are the baseline, so there is nothing to compare; name another layout or size"
+        )
 
     def on(case: Case, layout: str, page_size: int) -> Contestant:
         spec = replace(case.spec, layout=layout, page_size=page_size)
@@ -86,7 +91,7 @@ def build(options: Options) -> Iterator[Cell]:
         batch = _batch(case, options)
         plan = planner(batch)
 
-        def error(step: object) -> float:
+        def error(step: Step) -> float:
             return batch.error(mla.decode(batch.q, batch.cache(0), step, scale=SCALE))
 
         return [Contestant("build", "ours", lambda _: plan(), 16, error)]
@@ -120,7 +125,7 @@ def large(options: Options, usual: str = "128x8k") -> Iterator[Cell]:
         return ours(_batch(case, options), name)._replace(work=case.tokens / 1e6)
 
     def prepare(case: Case) -> list[Contestant]:
-        baseline = per_token(replace(case, traffic=parse_traffic(usual)), f"at {usual}")
+        baseline = per_token(replace(case, traffic=parse_traffic(usual)), usual)
         return [baseline._replace(role="peer"), per_token(case, "mla-core")]
 
     for case in _cases(options, "16x1 128x1", "1x1m 1024x8k", "bf16 fp8"):

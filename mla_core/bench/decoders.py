@@ -18,13 +18,14 @@ from mla_core import devices
 from mla_core.bench.cells import Contestant
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import SCALE, Batch
+from mla_core.metadata import Step
 
 PEER_BOUND = 0.01
 FLASHMLA_FP8_BOUND = 0.05  # It rounds probabilities to FP8.
 FA3_GRAPH_SPLITS = 32  # What vLLM passes under CUDA graphs; 0 leaves the choice to the kernel.
 
 
-def planner(batch: Batch) -> Callable[[], Any]:
+def planner(batch: Batch) -> Callable[[], Step]:
     spec, (heads, query_len) = batch.case.spec, batch.case.shape
     builder = mla.MetadataBuilder(
         spec, heads=heads, max_requests=len(batch.kv_lens), max_tokens=len(batch.q), device=batch.device
@@ -40,7 +41,7 @@ def ours(batch: Batch, name: str = "mla-core") -> Contestant:
     plan = planner(batch)
     step = plan()
 
-    def launch(layer: int, replan: bool = False) -> Any:
+    def launch(layer: int, replan: bool = False) -> torch.Tensor:
         nonlocal step
         step = plan() if replan else step
         return mla.decode(batch.q, batch.cache(layer), step, scale=SCALE)
@@ -53,7 +54,7 @@ def ours_under(setting: Callable[[], AbstractContextManager[Any]], batch: Batch,
     with setting():
         contestant = ours(batch, name)
 
-    def launch(layer: int, replan: bool = False) -> Any:
+    def launch(layer: int, replan: bool = False) -> torch.Tensor:
         with setting():
             return contestant.launch(layer, replan)
 

@@ -49,8 +49,8 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         if ratios:
             mean = statistics.geometric_mean(ratio for _, ratio in ratios)
             lost = [f"{cell} ({ratio:.3f}x)" for cell, ratio in ratios if ratio < TIE]
-            losses = f"Lost {len(lost)}: {', '.join(lost)}." if lost else "None lost."
-            yield f"{name} against {against}: geometric mean {mean:.2f}x over {len(ratios)} cells. {losses}"
+            losses = f"Cells lost: {len(lost)} of {len(ratios)}" + (f": {', '.join(lost)}." if lost else ".")
+            yield f"{name} against {against}: geometric mean {mean:.2f}x. {losses}"
     errors: dict[str, float] = {}
     for timing in (timing for row in rows for timing in row.timings):
         if timing.error is not None:
@@ -59,17 +59,19 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         yield f"Worst relative error: {', '.join(f'{name} {error:.4f}' for name, error in errors.items())}."
 
 
-def show(results: Results, markdown: bool = False) -> None:
+def render(results: Results, markdown: bool = False) -> str:
     # Wider than any table, since rich would otherwise cut digits off to fit.
-    console = Console(width=1000, markup=False, highlight=False, emoji=False, color_system=None if markdown else "auto")
-    console.print(headline(results))
-    for title, rows in tables(results).items():
-        console.print(f"\n### {title}" if markdown else f"\n{title}", style="bold")
-        console.print(_table(rows, box.MARKDOWN if markdown else box.SIMPLE_HEAD))
-        for line in summary(rows):
-            console.print(f"- {line}", soft_wrap=True)
-    for note in [*results.notes, *([] if results.complete else ["The run was cut short."])]:
-        console.print(f"\n{note}", style="yellow", soft_wrap=True)
+    console = Console(width=1000, markup=False, highlight=False, color_system=None if markdown else "auto")
+    with console.capture() as captured:
+        console.print(headline(results))
+        for title, rows in tables(results).items():
+            console.print(f"\n### {title}" if markdown else f"\n{title}", style="bold")
+            console.print(_table(rows, box.MARKDOWN if markdown else box.SIMPLE_HEAD))
+            for line in summary(rows):
+                console.print(f"- {line}", soft_wrap=True)
+        for note in [*results.notes, *([] if results.complete else ["The run was cut short."])]:
+            console.print(f"\n{note}", style="yellow", soft_wrap=True)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def _table(rows: Sequence[Row], lines: box.Box) -> table.Table:

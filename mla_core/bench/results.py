@@ -52,7 +52,7 @@ class Results:
     complete: bool = False
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1) + "\n"
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1)
 
 
 def load(path: Path) -> Results:

@@ -164,7 +164,10 @@ class Batch:
 
     @functools.cached_property
     def _answer(self) -> torch.Tensor:
-        """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`."""
+        """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`.
+
+        The twin gives the same, but gathers value by value; a grid of a hundred cells wants whole pages.
+        """
         spec, query_len = self.case.spec, self.case.shape.query_len
         pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.
         token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.latent_dim))
