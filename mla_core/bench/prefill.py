@@ -207,5 +207,5 @@ class Extends:
 
     def _error(self, out: torch.Tensor) -> float:
         return _relative(
-            out, torch.einsum("thr,hvr->thv", self.batch._answer.flatten(0, 1), self.kv_b[:, NOPE:].float())
+            out, torch.einsum("thr,hvr->thv", self.batch.answer.flatten(0, 1), self.kv_b[:, NOPE:].float())
         )

@@ -159,11 +159,11 @@ class Batch:
 
     def error(self, out: torch.Tensor) -> float:
         """The relative error of layer 0's `out` in its worst request, so that no request hides behind the others."""
-        want = self._answer.flatten(1)
+        want = self.answer.flatten(1)
         return ((out.reshape(want.shape) - want).norm(dim=1) / want.norm(dim=1)).max().item()
 
     @functools.cached_property
-    def _answer(self) -> torch.Tensor:
+    def answer(self) -> torch.Tensor:
         """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`.
 
         The twin gives the same, but gathers value by value; a grid of a hundred cells wants whole pages.
