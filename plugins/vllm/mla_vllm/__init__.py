@@ -1,0 +1,30 @@
+"""The vLLM plugin. Every vLLM process loads it, so it registers names and imports nothing of the core."""
+
+from enum import Enum
+
+NAME = "MLA_CORE"
+
+
+def register() -> None:
+    """The entry point: makes MLA_CORE the name of an attention backend and of an MLA prefill backend."""
+    _attention_backend()
+    _prefill_backend()
+
+
+def _attention_backend() -> Enum:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if NAME not in AttentionBackendEnum.__members__:
+        register_backend(NAME, "mla_vllm.backend.attention.Backend")
+        # A spawned engine unpickles its config before it loads plugins, so the pickle must register the name.
+        AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (_attention_backend, ())
+    return AttentionBackendEnum[NAME]
+
+
+def _prefill_backend() -> Enum:
+    from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
+
+    if NAME not in MLAPrefillBackendEnum.__members__:
+        register_mla_prefill_backend(NAME, "mla_vllm.backend.prefill.PrefillBackend")
+        MLAPrefillBackendEnum[NAME].__reduce_ex__ = lambda protocol: (_prefill_backend, ())
+    return MLAPrefillBackendEnum[NAME]

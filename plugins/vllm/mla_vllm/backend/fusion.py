@@ -1,0 +1,84 @@
+"""Rope and the cache write in one launch.
+
+vLLM's MLA layer rotates in an outer module and writes the cache in an inner one, and offers a backend no hook for
+either. So the outer module gives up its rope, and the inner one rotates and stores just before it attends.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
+    RotaryEmbedding,
+    YaRNScalingRotaryEmbedding,
+)
+
+import mla_core as mla
+from mla_vllm import NAME
+
+# These do no more than look a position up in `cos_sin_cache`. Their subclasses may.
+TABLE_ROPES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding, YaRNScalingRotaryEmbedding)
+
+
+class FusedWrapper(MultiHeadLatentAttentionWrapper):
+    def forward(self, positions: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.mla_attn.inbox.append(positions)
+        return super().forward(positions, *args, **kwargs)
+
+
+class FusedAttention(MLAAttention):
+    """The positions travel as `mqa_q_prepared`, the one argument that also turns vLLM's own cache write off."""
+
+    inbox: list[torch.Tensor]
+    rope: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().forward(*args, **kwargs, mqa_q_prepared=self.inbox.pop())
+
+    def forward_impl(
+        self,
+        q: torch.Tensor,
+        latent: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        *,
+        mqa_q_prepared: torch.Tensor,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        """Runs inside vLLM's attention op, the last reader of `q` and `k_pe`, so it may rotate them in place."""
+        if attn_metadata is not None:  # Without it nothing attends, and there may be no cache yet.
+            mla.update_cache_(
+                self.impl.cache(kv_cache, self._k_scale),
+                get_forward_context().slot_mapping[self.layer_name][: len(q)],
+                latent,
+                k_pe.squeeze(1),
+                q[..., self.qk_nope_head_dim :],
+                rotary=mla.Rotary(self.rope.cos_sin_cache, style="neox" if self.rope.is_neox_style else "gptj"),
+                positions=mqa_q_prepared,
+            )
+        return super().forward_impl(q, latent, k_pe, kv_cache, attn_metadata, **kwargs)
+
+
+@functools.cache
+def watch_for_layers() -> None:
+    """vLLM's own way to replace the outer module has one slot, which we would have to take before any flag is read."""
+    torch.nn.modules.module.register_module_module_registration_hook(_fuse)
+
+
+def _fuse(outer: Any, name: str, inner: Any) -> None:
+    """Exact types only: a model's subclass may use the rope or the cache in its own way."""
+    if type(outer) is not MultiHeadLatentAttentionWrapper or type(inner) is not MLAAttention:
+        return
+    rope = outer.rotary_emb
+    if (
+        inner.attn_backend.get_name() == NAME
+        and type(rope) in TABLE_ROPES
+        and rope.rotary_dim == inner.qk_rope_head_dim
+    ):
+        outer.__class__, inner.__class__ = FusedWrapper, FusedAttention
+        outer.rotary_emb, inner.rope, inner.inbox = None, rope, []

@@ -1,0 +1,80 @@
+"""What stops start-up. Each refusal gives the reason and the way out."""
+
+from collections.abc import Iterator
+
+import torch
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from mla_core import settings
+
+# Other code takes a page for plain rows, and would give wrong tokens without an error. These models were read: they
+# reach the cache only through vLLM's shared MLA layer.
+ANY_LAYOUT_MODELS = frozenset(
+    {
+        "DeepseekV2ForCausalLM",
+        "DeepseekV3ForCausalLM",
+        "DeepSeekMTPModel",
+        "Glm4MoeLiteForCausalLM",
+        "Glm4MoeLiteMTPModel",
+        "KimiK25ForConditionalGeneration",
+    }
+)
+
+# vLLM's own checks name what is unsupported; these say how to turn it off.
+WAYS_OUT = {
+    "kv_cache_dtype not supported": "use --kv-cache-dtype auto or fp8",
+    "batch invariance not supported": "unset VLLM_BATCH_INVARIANT",
+    "DCP not supported": "drop --decode-context-parallel-size",
+    "PCP not supported": "drop --prefill-context-parallel-size",
+    "non-causal attention not supported": 'give the drafter its own "attention_backend" in --speculative-config',
+}
+
+
+def with_way_out(reason: str) -> str:
+    return f"{reason}: {WAYS_OUT.get(reason, 'drop --attention-backend MLA_CORE')}"
+
+
+def page_multiple() -> int:
+    return 16 if settings.cache_layout() == "shuffled" else 1
+
+
+def refusals(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
+    yield from _page_size(config)
+    yield from _dtypes(dtype, cache_dtype)
+    if (layout := settings.cache_layout()) != "plain":
+        for reader, way_out in _readers_of_rows(config):
+            yield f"MLA_CACHE_LAYOUT is {layout}, but {reader} plain pages: unset MLA_CACHE_LAYOUT{way_out}"
+
+
+def _page_size(config: VllmConfig) -> Iterator[str]:
+    variable, cache = settings.page_size(), config.cache_config
+    flag = cache.block_size if cache.user_specified_block_size else None
+    if flag and variable and flag != variable:
+        yield f"MLA_PAGE_SIZE is {variable}, but --block-size is {flag}: give only one of them"
+    name, size = ("--block-size", flag) if flag else ("MLA_PAGE_SIZE", variable)
+    if size and size % page_multiple():
+        yield f"{name} is {size}, but the {settings.cache_layout()} layout needs a multiple of {page_multiple()}"
+
+
+def _dtypes(dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
+    if dtype == torch.float32 and not current_platform.is_cpu():
+        yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
+    if cache_dtype in ("bfloat16", "float16") and getattr(torch, cache_dtype) != dtype:
+        yield f"the cache is {cache_dtype}, but the model is {dtype}: use --kv-cache-dtype auto or fp8"
+    if cache_dtype in ("fp8", "fp8_e4m3") and current_platform.fp8_dtype() != torch.float8_e4m3fn:
+        yield f"FP8 here is {current_platform.fp8_dtype()}, which the kernels do not take: use --kv-cache-dtype auto"
+
+
+def _readers_of_rows(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    drafter = config.speculative_config and config.speculative_config.draft_model_config
+    for name in {model.architecture for model in (config.model_config, drafter) if model} - ANY_LAYOUT_MODELS:
+        yield f"the layers of {name} may expect", ""
+    if config.kv_transfer_config is not None:
+        yield "KV connectors and offload expect", ", or drop --kv-transfer-config and --kv-offloading-size"
+    if config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla:
+        yield "the compile pass fuse_rope_kvcache_cat_mla writes", ", or turn it off in -cc.pass_config"
+    if config.attention_config.use_prefill_query_quantization:
+        yield "FP8 prefill reads", ", or drop use_prefill_query_quantization"
+    if current_platform.is_rocm():
+        yield "vLLM's ROCm paths may expect", ""
