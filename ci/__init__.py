@@ -1,0 +1,1 @@
+"""Engine environments and accuracy jobs. Not part of the distribution."""

@@ -1,0 +1,142 @@
+"""The real engine against transformers: in float32 on a CPU; in bfloat16, compiled and under graphs on a GPU."""
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from ci import agreement, checkpoints
+from ci.vllm_engine import ON_GPU
+from tests.vllm_plugin import engines
+from tests.vllm_plugin.engines import ENGINES
+
+pytestmark = pytest.mark.slow
+
+UNAVAILABLE = {}
+if not ON_GPU:
+    UNAVAILABLE["kimi"] = "vLLM's Kimi layers need CUDA"
+if torch.cuda.device_count() == 1:
+    UNAVAILABLE["two-ranks"] = "needs two GPUs, or none"
+
+
+def each(*names):
+    skips = {name: pytest.mark.skip(reason) for name, reason in UNAVAILABLE.items()}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=skips.get(name, ())) for name in names])
+
+
+@pytest.fixture(scope="module")
+def outcome(request, pool, checkpoint, tmp_path_factory):
+    """Starts the engines of all selected tests side by side. A name that is a checkpoint's means vLLM's own backend."""
+    jobs = {}
+
+    def submit(name):
+        if name not in jobs:
+            engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
+            jobs[name] = pool.submit(engines.run, engine, checkpoint(engine.checkpoint), folder), folder / "log"
+        return jobs[name]
+
+    def outcome(name):
+        job, log = submit(name)
+        if job.exception():
+            print(log.read_text())
+        return job.result()
+
+    selected = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
+    for name in [name for name in selected if name not in UNAVAILABLE]:
+        submit(name)
+        if ON_GPU and name in ENGINES:
+            submit(ENGINES[name].checkpoint)
+    return outcome
+
+
+@each(*ENGINES)
+def test_answers_agree_with_transformers(name, outcome, checkpoint):
+    engine, completions = ENGINES[name], outcome(name).completions
+    reference = agreement.load_reference(checkpoint(engine.checkpoint))
+    ours = agreement.compare(reference, completions)
+    print(f"{name}: {ours}")
+    if ON_GPU:
+        stock = agreement.compare(reference, outcome(engine.checkpoint).completions)
+        print(f"{name}, stock {outcome(engine.checkpoint).facts['backends']}: {stock}")
+        assert stock.gap < 0.3, "the stock backend is no yardstick for this checkpoint"
+        assert ours.gap <= 1.5 * stock.gap
+    elif engine.checkpoint == "scales":
+        rounded = with_fp8_keys(agreement.load_reference(checkpoint("deepseek")))
+        assert ours.gap <= 1.5 * agreement.compare(reference, agreement.replay(rounded, completions)).gap
+    else:
+        assert ours.equal_tokens == ours.tokens
+        assert ours.worst_gap < 1e-4
+
+
+def with_fp8_keys(model):
+    def round_output(module, inputs, output):
+        return output.to(torch.float8_e4m3fn).float()
+
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(round_output)
+    return model
+
+
+FACTS = {
+    "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
+    "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}},
+    "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
+    "fp8-query": {"fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
+    "huge-pages-unfused": {"page_sizes": {10000}, "layers": {"MLAAttention"}, "heads": {12}},
+    "connector": {"layers": {"FusedAttention"}},
+    "two-ranks": {"heads": {6}},
+    "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},
+}
+
+
+@each(*ENGINES)
+def test_settings_take_effect(name, outcome):
+    facts, expected = outcome(name).facts, FACTS[name] | {"backends": {"MLA_CORE"}}
+    if ON_GPU and name == "plain":
+        expected |= {"graphs": "FULL_AND_PIECEWISE", "compilation": "VLLM_COMPILE"}
+        expected |= {"async_scheduling": True, "lazy_cache": True}
+    assert {key: facts[key] for key in expected} == expected
+    if ENGINES[name].checkpoint == "scales":
+        assert list(facts["key_scales"]) == [pytest.approx(0.03 * checkpoints.KEY_SIZE, rel=0.01)]
+
+
+@each("plain", "segmented-mtp", "shuffled-fp8", "fp8-query", "two-ranks")
+def test_shared_prefixes_come_from_the_cache(name, outcome):
+    assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
+
+
+@each("connector")
+def test_pages_make_the_round_trip_through_a_connector(name, outcome):
+    stored, loaded = outcome(name).completions
+    assert (stored.cached_tokens, loaded.cached_tokens) == (0, 128)
+
+
+@each("segmented-mtp")
+def test_drafts_are_accepted_at_every_depth(name, outcome):
+    """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
+    accepted = outcome(name).accepted_drafts
+    print(f"{name}: accepted {accepted}")
+    assert len(accepted) == 3
+    assert all(0.6 ** (depth + 1) < share < 1 for depth, share in enumerate(accepted))
+
+
+@pytest.mark.gpu
+@each(*ENGINES)
+def test_no_kernel_is_compiled_after_start_up(name, outcome):
+    assert outcome(name).late_kernels == {}
+
+
+@pytest.mark.hopper
+@each("plain", "segmented-mtp", "fp8-query", "huge-pages-unfused", "kimi")
+def test_graphs_replay_the_hopper_kernel(name, outcome):
+    launches = {kernel: count for kernel, (count, _) in outcome(name).trace.items()}
+    print(f"{name}: { ({kernel[:48]: count for kernel, count in launches.items()}) }")
+    assert launches["hopper_decode"] >= launches["cudaGraphLaunch"] / 2 > 0
+    assert not [kernel for kernel in launches if "flash" in kernel.lower() and "kda" not in kernel.lower()]
+
+
+@each("deepseek")
+def test_without_the_flag_nothing_of_ours_is_loaded(name, outcome):
+    facts = outcome(name).facts
+    assert facts["modules"] == set()
+    assert facts["layers"] == {"MLAAttention"}

@@ -1,0 +1,103 @@
+"""What would give wrong tokens, or cannot work, stops start-up with the reason and the way out."""
+
+import os
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from ci import vllm_engine
+
+pytestmark = pytest.mark.slow
+
+SEGMENTED = {"MLA_CACHE_LAYOUT": "segmented"}
+SHUFFLED = {"MLA_CACHE_LAYOUT": "shuffled"}
+CONNECTOR = {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}
+
+REFUSALS = {
+    "unknown layout": ({"MLA_CACHE_LAYOUT": "tiled"}, {}, "MLA_CACHE_LAYOUT is 'tiled'; it must be one of plain, "),
+    "page size in words": ({"MLA_PAGE_SIZE": "big"}, {}, "MLA_PAGE_SIZE is 'big'; it must be a whole number"),
+    "unknown query setting": ({"MLA_FP8_QUERY": "maybe"}, {}, "MLA_FP8_QUERY is 'maybe'; it must be one of auto, "),
+    "variable off the layout": (SHUFFLED | {"MLA_PAGE_SIZE": "24"}, {}, "MLA_PAGE_SIZE is 24, but the shuffled layout"),
+    "flag off the layout": (SHUFFLED, {"block_size": 24}, "--block-size is 24, but the shuffled layout needs a multi"),
+    "two page sizes": ({"MLA_PAGE_SIZE": "32"}, {"block_size": 64}, "is 32, but --block-size is 64: give only one"),
+    "connector": (SEGMENTED, CONNECTOR, "KV connectors and offload expect plain pages: unset MLA_CACHE_LAYOUT"),
+    "offload": (SHUFFLED, {"kv_offloading_size": 1}, "KV connectors and offload expect plain pages: unset MLA_CACHE"),
+    "FP8 prefill": (
+        SEGMENTED,
+        {"attention_config": {"use_prefill_query_quantization": True}},
+        "FP8 prefill reads plain pages: unset MLA_CACHE_LAYOUT",
+    ),
+    "unread model": (
+        SEGMENTED,
+        {"hf_overrides": {"architectures": ["DeepseekForCausalLM"]}},
+        "the layers of DeepseekForCausalLM may expect plain pages: unset MLA_CACHE_LAYOUT",
+    ),
+    "cache format": ({}, {"kv_cache_dtype": "fp8_e5m2"}, "not supported: use --kv-cache-dtype auto or fp8"),
+    "cache dtype": ({}, {"kv_cache_dtype": "float16"}, "the cache is float16, but the model is torch."),
+    "batch invariance": ({"VLLM_BATCH_INVARIANT": "1"}, {}, "not supported: unset VLLM_BATCH_INVARIANT"),
+}
+
+
+def start(model, log, variables, options):
+    vllm_engine.enter(log, variables)
+    vllm_engine.start(model, **options)
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_start_up_is_refused(case, pool, checkpoint, tmp_path):
+    variables, options, message = REFUSALS[case]
+    with pytest.raises(ValueError, match=message):
+        pool.submit(start, checkpoint("deepseek"), tmp_path / "log", variables, options).result()
+
+
+def reasons_for_what_needs_gpus(model, log):
+    """These options would be dropped, or fail for other reasons, before a CPU engine met the backend."""
+    vllm_engine.enter(log, {})
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from mla_vllm.backend.attention import Backend
+
+    config = EngineArgs(str(model), **vllm_engine.OPTIONS).create_engine_config()
+
+    def reasons(**options):
+        options = AttentionSelectorConfig(576, config.model_config.dtype, "auto", None, use_mla=True, **options)
+        with set_current_vllm_config(config):
+            return Backend.validate_configuration(device_capability=DeviceCapability(9, 0), **options._asdict())
+
+    config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True
+    found = {name: reasons(**{name: True}) for name in ("use_dcp", "use_pcp", "use_sparse", "use_non_causal")}
+    found["plain"] = reasons(use_kv_connector=True)
+    os.environ.update(SEGMENTED)
+    return found | {"compile pass": reasons()}
+
+
+def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
+    assert pool.submit(reasons_for_what_needs_gpus, checkpoint("deepseek"), tmp_path / "log").result() == {
+        "plain": [],
+        "use_dcp": ["DCP not supported: drop --decode-context-parallel-size"],
+        "use_pcp": ["PCP not supported: drop --prefill-context-parallel-size"],
+        "use_sparse": ["sparse not supported: drop --attention-backend MLA_CORE"],
+        "use_non_causal": [
+            'non-causal attention not supported: give the drafter its own "attention_backend" in --speculative-config'
+        ],
+        "compile pass": [
+            "MLA_CACHE_LAYOUT is segmented, but the compile pass fuse_rope_kvcache_cat_mla writes plain pages: "
+            "unset MLA_CACHE_LAYOUT, or turn it off in -cc.pass_config"
+        ],
+    }
+
+
+def import_backend_as(version):
+    import vllm
+
+    vllm.__version__ = version
+    import mla_vllm.backend.attention  # noqa: F401
+
+
+def test_another_vllm_release_is_refused(pool):
+    with pytest.raises(ImportError, match=r"needs vLLM 0\.35, and this is 0\.36\.0: install vllm==0\.35"):
+        pool.submit(import_backend_as, "0.36.0").result()
