@@ -21,11 +21,11 @@ test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"
 
 test-engines: $(INSTALLED)
-	$(BIN)/pytest -m slow --ignore tests/test_compile.py
+	$(BIN)/pytest -m slow tests/vllm_plugin
 
 test-compile: $(INSTALLED) $(OTHER_TRITONS)
-	$(BIN)/pytest tests/test_compile.py
-	set -e; for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(BIN)/pytest tests/test_compile.py; done
+	$(BIN)/pytest -m slow --ignore tests/vllm_plugin
+	set -e; for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(BIN)/pytest tests/test_*compile*.py; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -64,6 +64,7 @@ class Impl(MLACommonImpl):
         self.limits = batch_limits(config)
         self.device = torch.device(config.device_config.device)
         self.supports_quant_query_input = self._wants_fp8_query(max_decode_query_len(config))
+        self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
         # vLLM settles the page size later; the scratch does not depend on it.
         self.scratch_bytes = mla.workspace_bytes(self.spec(64), heads=self.num_heads, **self.limits, device=self.device)
         fusion.watch_for_layers()
@@ -109,8 +110,8 @@ class Impl(MLACommonImpl):
     def decode(self, q: Query, cache: mla.KVCache, step: mla.Step, q_scale: torch.Tensor) -> torch.Tensor:
         first = q[0] if isinstance(q, tuple) else q
         out = first.new_empty(len(first), self.num_heads, self.kv_lora_rank, dtype=self.dtype)
-        scales = {"scale": self.scale, "q_scale": q_scale} if first.dtype == FP8 else {"scale": self.scale}
-        return mla.decode(q, cache, step, **scales, out=out, workspace=self.reserve_workspace())
+        factor = q_scale if first.dtype == FP8 else None
+        return mla.decode(q, cache, step, scale=self.scale, q_scale=factor, out=out, workspace=self.reserve_workspace())
 
     def forward_mha(
         self,

@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 import mla_core as mla
 from mla_vllm import NAME
+from mla_vllm.backend import warm_up
 
 logger = init_logger("vllm.mla_core")  # vLLM prints only the loggers under its own name.
 
@@ -45,7 +46,7 @@ class DecodeMetadata(MLACommonDecodeMetadata):
 
 @dataclass
 class Metadata(MLACommonMetadata):
-    extend: Any = None  # If the core runs this step's prefills, their plan.
+    extend: mla.ExtendPlan | None = None  # If the core runs this step's prefills, their plan.
 
 
 class Builder(MLACommonMetadataBuilder):
@@ -62,28 +63,23 @@ class Builder(MLACommonMetadataBuilder):
         self.spec = layer.impl.spec(self.page_size)
         self.decode_len = max_decode_query_len(vllm_config)
         self.planner = mla.MetadataBuilder(self.spec, heads=self.num_heads, **layer.impl.limits, device=device)
-        query_dtype = self.spec.dtype if layer.impl.supports_quant_query_input else layer.impl.dtype
-        self._report(query_dtype)
-        self._compile_decode(layer, query_dtype)
+        self.our_prefill = layer.prefill_backend.get_name() == NAME
+        self._report(layer.impl.query_dtype)
+        if device.type != "cpu":  # The interpreter compiles nothing.
+            warm_up.decode(layer, self.planner, self.reorder_batch_threshold)
+            if self.our_prefill or self.spec.layout != "plain":
+                warm_up.prefill(layer, self.spec)
 
     def _report(self, query_dtype: torch.dtype) -> None:
         choice = mla.choose_decode(
             self.spec, heads=self.num_heads, max_query_len=self.decode_len, device=self.device, query_dtype=query_dtype
         )
-        logger.info_once("MLA_CORE: %s", choice.summary)
+        shape = f"{self.num_heads} heads, {self.spec.layout} pages of {self.page_size} in {self.spec.dtype}"
+        logger.info_once("MLA_CORE: %s, query in %s; %s", shape, query_dtype, choice.summary)
         if choice.warning:
             logger.warning_once("MLA_CORE: %s", choice.warning)
         if current_platform.is_rocm():
             logger.warning_once("MLA_CORE has never been run with vLLM's ROCm paths; check its output.")
-
-    def _compile_decode(self, layer: Any, query_dtype: torch.dtype) -> None:
-        """Runs an empty request at each doubling of the query length, which meets every kernel that a batch can."""
-        cache = mla.KVCache.allocate(self.spec, pages=1, device=self.device, scale=layer._k_scale)
-        zeros = functools.partial(torch.zeros, dtype=torch.int32, device=self.device)
-        q = zeros(1, self.num_heads, self.spec.width, dtype=query_dtype)
-        for doublings in range(self.reorder_batch_threshold.bit_length()):
-            step = self.planner.build(zeros(1, 16), zeros(1), zeros(2), max_query_len=1 << doublings)
-            layer.impl.decode(q, cache, step, layer._q_scale)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
@@ -95,7 +91,7 @@ class Builder(MLACommonMetadataBuilder):
             return metadata
         prefixes = prefill.chunked_context and prefill.chunked_context.context_lens_list
         # vLLM's own prefill reads a prefix as plain rows.
-        if prefill.prefill_backend.get_name() == NAME or (prefixes and self.spec.layout != "plain"):
+        if self.our_prefill or (prefixes and self.spec.layout != "plain"):
             lens = prefill.query_lens_cpu, prefixes or [0] * metadata.num_prefills
             metadata.extend = mla.ExtendPlan(self.spec, prefill.block_table, *lens, heads=self.num_heads)
         return metadata

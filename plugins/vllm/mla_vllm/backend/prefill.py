@@ -34,18 +34,13 @@ class PrefillBackend(MLAPrefillBackend):
         out: torch.Tensor | None = None,
         output_scale: None = None,
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        batch = self._prefill_metadata
-        out, lse = self._attend(q, k, v, batch, batch.query_start_loc, causal=True, out=out)
+        starts = self._prefill_metadata.query_start_loc
+        out, lse = mla.prefill(q, k, v, starts, starts, scale=self.scale, out=out, return_lse=True)
         return (out, lse.T.contiguous()) if return_softmax_lse else out
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = self._attend(q, k, v, chunk, chunk.cu_seq_lens, causal=False, out=out)
+        starts = chunk.query_start_loc, chunk.cu_seq_lens
+        out, lse = mla.prefill(q, k, v, *starts, scale=self.scale, causal=False, out=out, return_lse=True)
         return out, lse.T.contiguous()
-
-    def _attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Any, key_starts: torch.Tensor, **options: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        options |= {"scale": self.scale, "max_query_len": batch.max_query_len, "return_lse": True}
-        return mla.prefill(q, k, v, batch.query_start_loc, key_starts, **options)
