@@ -36,3 +36,12 @@ def kernels(request, monkeypatch):
     """Runs a test once for each family of kernels that this machine has."""
     monkeypatch.setenv("MLA_KERNELS", request.param)
     return request.param
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Call it with a number to plan as a device with that many processors would, and so force other cuts."""
+    from mla_core import devices
+
+    describe = devices.describe
+    return lambda count: monkeypatch.setattr(devices, "describe", lambda on: describe(on)._replace(processors=count))
