@@ -4,21 +4,27 @@ from mla_core import settings
 from mla_core.cache import KVCache
 from mla_core.choice import Choice, choose_decode
 from mla_core.decode import decode, workspace_bytes
+from mla_core.extend import ExtendPlan, decode_is_cheaper, extend
 from mla_core.merge import merge
 from mla_core.metadata import MetadataBuilder, Step
+from mla_core.prefill import prefill
 from mla_core.spec import CacheSpec
 from mla_core.update import Rotary, update_cache, update_cache_
 
 __all__ = [
     "CacheSpec",
     "Choice",
+    "ExtendPlan",
     "KVCache",
     "MetadataBuilder",
     "Rotary",
     "Step",
     "choose_decode",
     "decode",
+    "decode_is_cheaper",
+    "extend",
     "merge",
+    "prefill",
     "settings",
     "update_cache",
     "update_cache_",
