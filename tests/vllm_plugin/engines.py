@@ -70,6 +70,14 @@ class Outcome:
     accepted_drafts: list = field(default_factory=list)
 
 
+def keep_scale_names():
+    """vLLM 0.35 renames a DeepSeek checkpoint's cache scales to names that its model lacks, and then drops them."""
+    from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    QuantizationConfig.get_cache_scale_mapper = staticmethod(WeightsMapper)
+
+
 def run(engine, model, folder):
     vllm_engine.enter(folder / "log", engine.variables)
     options = MODEL_OPTIONS.get(engine.checkpoint, {}) | engine.options
@@ -83,6 +91,8 @@ def run(engine, model, folder):
         from mla_vllm.backend import fusion
 
         fusion.TABLE_ROPES = ()
+    if engine.checkpoint == "scales":
+        keep_scale_names()
     llm = vllm_engine.start(model, worker_extension_cls="ci.vllm_probe.Probe", **options)
 
     def ask(method):
