@@ -68,12 +68,7 @@ class ExtendPlan:
         checks.integer("heads", heads, 1)
         chunk_tokens = max(tuning.CHUNK_ROWS // heads // 128, 1) * 128 if chunk_tokens is None else chunk_tokens
         checks.integer("chunk_tokens", chunk_tokens, 1, MAX_CHUNK_TOKENS)
-        query_lens, prefix_lens = host_lengths("query_lens", query_lens), host_lengths("prefix_lens", prefix_lens)
-        if len(prefix_lens) != len(query_lens):
-            raise ValueError(
-                f"prefix_lens has {len(prefix_lens)} entries; it must have {len(query_lens)}, as query_lens"
-            )
-        checks.tensor("page_table", page_table, (len(query_lens), "pages"), checks.INDICES)
+        query_lens, prefix_lens = check_lengths(page_table, query_lens, prefix_lens)
         if (longest := max(prefix_lens, default=0)) > page_table.shape[1] * spec.page_size:
             pages = triton.cdiv(longest, spec.page_size)
             raise ValueError(
@@ -157,7 +152,18 @@ def decode_is_cheaper(
     return tuning.absorbed_time(*request) <= tuning.expanded_time(*request, nope_dim + value_dim)
 
 
-def host_lengths(name: str, lengths: Lengths) -> list[int]:
+def check_lengths(
+    page_table: torch.Tensor, query_lens: Lengths, prefix_lens: Lengths, device: torch.device | None = None
+) -> tuple[list[int], list[int]]:
+    """Returns the lengths as lists."""
+    news, prefixes = _as_list("query_lens", query_lens), _as_list("prefix_lens", prefix_lens)
+    if len(prefixes) != len(news):
+        raise ValueError(f"prefix_lens has {len(prefixes)} entries; it must have {len(news)}, as query_lens has")
+    checks.tensor("page_table", page_table, (len(news), "pages"), checks.INDICES, device)
+    return news, prefixes
+
+
+def _as_list(name: str, lengths: Lengths) -> list[int]:
     if isinstance(lengths, torch.Tensor) and lengths.device.type != "cpu":
         raise ValueError(f"{name} is on {lengths.device}; it must be a list or a CPU tensor")
     values = lengths.tolist() if hasattr(lengths, "tolist") else lengths
@@ -168,9 +174,10 @@ def host_lengths(name: str, lengths: Lengths) -> list[int]:
     return list(values)
 
 
-def upload(numbers: list[int], device: torch.device) -> torch.Tensor:
+def upload(numbers: Lengths, device: torch.device) -> torch.Tensor:
     """As int32 on `device`, without waiting for it."""
-    return torch.tensor(numbers, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    tensor = torch.as_tensor(numbers, dtype=torch.int32, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _pack(prefix_lens: list[int], chunk_tokens: int) -> Iterator[range]:
