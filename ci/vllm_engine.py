@@ -66,8 +66,10 @@ def enter(log: Path, variables: Mapping[str, str]) -> None:
 
 
 def start(model: Path | str, **options: Any) -> Any:
-    from vllm import LLM
+    from vllm import LLM, plugins
 
+    if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
+        plugins.load_general_plugins()
     return LLM(str(model), **OPTIONS | options)
 
 
