@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +63,13 @@ def test_report_compares_with_the_best_peer_of_each_cell(run, stored):
     assert "geometric mean 1.26x. Cells lost: 1 of 3: 16x1 lost (0.500x)." in out
     assert "mla-core 0.0020" in out and "Ran without c." in out and "cut short" in out
     assert "### host" in out and "### host" not in run("report", stored, "Decode")[1]
+
+
+def test_a_file_of_the_first_format_still_opens(run):
+    """Never regenerate the file: users keep theirs."""
+    status, out, _ = run("report", Path(__file__).parent / "bench" / "format_1.json")
+    assert status == 0 and out.startswith("NVIDIA H100")
+    assert "16x1 | 8x2k | 9.6 | 27.7 | 20.5 | 20.5 | 24.7 | 0.83x" in " ".join(out.split())
 
 
 def test_report_ignores_added_fields_and_refuses_a_later_format(run, stored):
