@@ -107,6 +107,17 @@ def test_fp8_rounds_the_exact_quotient_of_every_bfloat16(scale, device):
     assert torch.equal(cache.storage[0].view(torch.uint8), twin.quantise(real, scale).view(torch.uint8))
 
 
+@pytest.mark.parametrize("scale", [0.06, 0.3, 1.9999999, 37.0])
+def test_fp8_rounds_the_exact_quotient_next_to_every_tie(scale, device):
+    codes = torch.arange(127, dtype=torch.uint8, device=device).view(FP8).float()
+    ties = ((codes[:-1] + codes[1:]) / 2 * scale).view(torch.int32)
+    real = (ties[:, None] + torch.arange(-8, 8, dtype=torch.int32, device=device)).view(torch.float32)
+    cache = mla.KVCache.allocate(mla.CacheSpec(126, 16, 16, FP8), 1, device, scale)
+    cache.write(torch.arange(126, device=device), real, -real)
+    want = twin.quantise(torch.cat([real, -real], 1), scale)
+    assert torch.equal(cache.storage[0].view(torch.uint8), want.view(torch.uint8))
+
+
 def test_a_16_bit_cache_ignores_its_scale(kernel_and_twin, device):
     cache = mla.KVCache.allocate(mla.CacheSpec(), 1, device, scale=0.06)
     slots, real = torch.arange(3, device=device), keys(cache.spec, 3, device)

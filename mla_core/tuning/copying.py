@@ -28,9 +28,12 @@ class MergeConfig(NamedTuple):
 
 
 def store(spec: CacheSpec, in_place: bool) -> StoreConfig:
-    """A row rotated in place is only a rope part, so a program takes more of them."""
-    rows = 2048 // spec.rope_dim if in_place else 4096 // spec.latent_dim
-    return StoreConfig(keys=2048 // spec.latent_dim, rows=rows, warps=4)
+    """One or two 16-byte loads a thread: more make a small batch wait, and fewer leave a large one short of bandwidth.
+
+    A row rotated in place is only a rope part. At one load a thread, each pair meets its angle with no shuffle.
+    """
+    widest = max(spec.latent_dim, spec.rope_dim)
+    return StoreConfig(keys=1024 // widest, rows=1024 // spec.rope_dim if in_place else 2048 // widest, warps=4)
 
 
 def gather(spec: CacheSpec) -> GatherConfig:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels.numerics import narrow, scalar
+from mla_core.kernels.numerics import FP8_MAX, INTERPRETED, narrow, scalar
 from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.paging import Pool, address, locate_slot
 from mla_core.kernels.rows import Rows, row_start
@@ -167,8 +167,26 @@ def _weigh(x: tl.tensor, factors: tl.tensor | None, token: tl.tensor, live: tl.t
 def _put(target: tl.tensor, real: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
     """Rounds once, to the target's type. Only FP8 has a scale."""
     if target.dtype.element_ty == tl.uint8:
-        real = tl.div_rn(real.to(tl.float32), scale)  # Triton's `/` is approximate, and would move ties.
+        real = _divide(real.to(tl.float32), scale)
     tl.store(target, narrow(real, target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`x / scale`, rounded as IEEE division rounds it wherever FP8 can tell.
+
+    Triton's `/` is approximate and would move ties, and `div_rn` branches for each element, which slows a small
+    launch. So this multiplies by the inverse and takes back the excess, which a fused multiply-add finds exactly.
+    """
+    if INTERPRETED:  # Its `fma` rounds twice.
+        quotient = tl.div_rn(x, scale)
+    else:
+        inverse = tl.div_rn(1.0, scale)
+        guess = x * inverse
+        excess = tl.fma(guess, scale, x * -1.0)  # Triton's `-x` is `0 - x`, which would lose the sign of a zero.
+        # A guess that saturates needs no correction, and an infinite one would become NaN.
+        quotient = tl.where(tl.abs(guess) < FP8_MAX, tl.fma(excess, inverse * -1.0, guess), guess)
+    return quotient
 
 
 @triton.jit
