@@ -21,7 +21,7 @@ VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "OMP_NUM_THREADS": "1",
-} | ({} if ON_GPU else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
+} | ({} if ON_GPU else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
 
 OPTIONS: dict[str, Any] = {
     "attention_backend": "MLA_CORE",
@@ -70,7 +70,10 @@ def start(model: Path | str, **options: Any) -> Any:
 
     if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
         plugins.load_general_plugins()
-    return LLM(str(model), **OPTIONS | options)
+    try:
+        return LLM(str(model), **OPTIONS | options)
+    except ValueError as error:  # Those from pydantic cannot be sent to another process.
+        raise ValueError(str(error)) from error
 
 
 def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:

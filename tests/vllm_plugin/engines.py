@@ -119,4 +119,5 @@ def run(engine, model, folder):
         ask("start_trace")
         vllm_engine.generate(llm, [[2, 3, 4]])
         outcome = replace(outcome, trace=ask("stop_trace"))
+    print(outcome, flush=True)  # Into the log, for whoever has to explain a failure.
     return outcome

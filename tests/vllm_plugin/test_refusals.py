@@ -34,7 +34,6 @@ REFUSALS = {
         "the layers of DeepseekForCausalLM may expect plain pages: unset MLA_CACHE_LAYOUT",
     ),
     "cache format": ({}, {"kv_cache_dtype": "fp8_e5m2"}, "not supported: use --kv-cache-dtype auto or fp8"),
-    "cache dtype": ({}, {"kv_cache_dtype": "float16"}, "the cache is float16, but the model is torch."),
     "batch invariance": ({"VLLM_BATCH_INVARIANT": "1"}, {}, "not supported: unset VLLM_BATCH_INVARIANT"),
 }
 

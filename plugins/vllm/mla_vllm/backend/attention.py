@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend, MLACommonImpl
 from vllm.v1.attention.backend import MultipleOf, max_decode_query_len
@@ -15,6 +16,9 @@ from mla_vllm.backend.metadata import Builder, Metadata, batch_limits
 
 FP8 = torch.float8_e4m3fn
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+# A cache keeps its TMA descriptors. The keys are weak, so that vLLM can free the trial cache of its profiling run.
+_caches = WeakTensorKeyDictionary()
 
 
 class Backend(MLACommonBackend):
@@ -80,8 +84,10 @@ class Impl(MLACommonImpl):
         return mla.CacheSpec(page_size, self.kv_lora_rank, self.qk_rope_head_dim, self.cache_dtype, self.layout)
 
     def cache(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
-        """Made for each call: a kept one would pin the trial cache that vLLM frees after profiling."""
-        return mla.KVCache(self.spec(storage.shape[1]), storage.view(self.cache_dtype), scale)
+        cache = _caches.get(storage)
+        if cache is None or cache.scale is not scale:
+            cache = _caches[storage] = mla.KVCache(self.spec(storage.shape[1]), storage.view(self.cache_dtype), scale)
+        return cache
 
     def reserve_workspace(self) -> torch.Tensor:
         """vLLM calls this while it measures memory, so that the cache leaves room for the scratch."""
@@ -105,7 +111,8 @@ class Impl(MLACommonImpl):
     def forward_mqa(
         self, q: Query, kv_cache: torch.Tensor, attn_metadata: Metadata, layer: Any
     ) -> tuple[torch.Tensor, None]:
-        return self.decode(q, self.cache(kv_cache, layer._k_scale), attn_metadata.decode.step, layer._q_scale), None
+        cache = self.cache(layer.kv_cache, layer._k_scale)  # `kv_cache` may be a new view of it.
+        return self.decode(q, cache, attn_metadata.decode.step, layer._q_scale), None
 
     def decode(self, q: Query, cache: mla.KVCache, step: mla.Step, q_scale: torch.Tensor) -> torch.Tensor:
         first = q[0] if isinstance(q, tuple) else q

@@ -60,8 +60,6 @@ def _page_size(config: VllmConfig) -> Iterator[str]:
 def _dtypes(dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
     if dtype == torch.float32 and not current_platform.is_cpu():
         yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
-    if cache_dtype in ("bfloat16", "float16") and getattr(torch, cache_dtype) != dtype:
-        yield f"the cache is {cache_dtype}, but the model is {dtype}: use --kv-cache-dtype auto or fp8"
     if cache_dtype in ("fp8", "fp8_e4m3") and current_platform.fp8_dtype() != torch.float8_e4m3fn:
         yield f"FP8 here is {current_platform.fp8_dtype()}, which the kernels do not take: use --kv-cache-dtype auto"
 
