@@ -5,6 +5,7 @@ from mla_core.cache import KVCache
 from mla_core.choice import Choice, choose_decode
 from mla_core.decode import decode, workspace_bytes
 from mla_core.extend import ExtendPlan, decode_is_cheaper, extend
+from mla_core.layer import MLAAttention
 from mla_core.merge import merge
 from mla_core.metadata import MetadataBuilder, Step
 from mla_core.prefill import prefill
@@ -16,6 +17,7 @@ __all__ = [
     "Choice",
     "ExtendPlan",
     "KVCache",
+    "MLAAttention",
     "MetadataBuilder",
     "Rotary",
     "Step",
