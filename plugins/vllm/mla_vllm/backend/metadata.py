@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -112,5 +112,5 @@ class Builder(MLACommonMetadataBuilder):
         return DecodeMetadata(block_table_tensor, seq_lens_device, None, plan)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """The drafter has advanced the lengths in place, so its next layer plans again."""
-        vars(metadata.decode).pop("step", None)
+        """The drafter has advanced the lengths in place, so its next layer plans again: a copy has no `step` yet."""
+        metadata.decode = replace(metadata.decode)
