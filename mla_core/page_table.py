@@ -1,0 +1,39 @@
+"""From an engine's table of token slots to the table of pages that the other ops take."""
+
+import torch
+import triton
+
+from mla_core import checks, devices
+from mla_core.kernels.launch import launch
+from mla_core.kernels.portable.page_table import find_pages
+from mla_core.reference import page_table as twin
+from mla_core.spec import MAX_PAGE_SIZE
+
+_PAGES_PER_PROGRAM = 512
+
+
+def page_table_from_slots(
+    slot_table: torch.Tensor, rows: torch.Tensor, kv_lens: torch.Tensor, page_size: int
+) -> torch.Tensor:
+    """A new int32 page table, `[requests, pages]`, as wide as a row of `slot_table` needs. One launch and no sync.
+
+    `slot_table[rows[i], position]` is the slot of that position of request i, and each run of `page_size` positions
+    lies in one page. Only the pages under `kv_lens[i]` are looked up; the other entries hold anything.
+    """
+    checks.tensor("slot_table", slot_table, ("rows", "positions"), checks.INDICES)
+    device = slot_table.device
+    checks.tensor("rows", rows, ("requests",), checks.INDICES, device)
+    checks.tensor("kv_lens", kv_lens, rows.shape, checks.INDICES, device)
+    checks.integer("page_size", page_size, 1, MAX_PAGE_SIZE)
+    if checks.values_wanted(device):
+        checks.within("rows", rows[kv_lens > 0], 0, len(slot_table) - 1)
+
+    if devices.family(devices.describe(device)) == "torch":
+        return twin.page_table_from_slots(slot_table, rows, kv_lens, page_size)
+    width = triton.cdiv(slot_table.shape[1], page_size)
+    table = slot_table.new_empty(len(rows), width, dtype=torch.int32)
+    if table.numel():
+        grid = (len(rows), triton.cdiv(width, _PAGES_PER_PROGRAM))
+        operands = (slot_table, slot_table.stride(0), rows, kv_lens, table, width)
+        launch(find_pages, grid, device, *operands, page_size, _PAGES_PER_PROGRAM)
+    return table
