@@ -2,103 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 
 from mla_core import checks, devices
 from mla_core.cache import KVCache
+from mla_core.extend_plan import Chunk, ExtendPlan, Group
 from mla_core.kernels.launch import launch
-from mla_core.kernels.portable.prefill import find_slots
+from mla_core.kernels.portable.extend import find_slots, fold_splits
+from mla_core.kernels.rows import rows_of
 from mla_core.merge import merge
 from mla_core.prefill import check_queries, prefill
 from mla_core.reference import prefill as twin
 from mla_core.spec import CacheSpec
+from mla_core.tuning import copying
 from mla_core.tuning import prefill as tuning
 
 UpProjection = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From latents, `[N, R]`, to each head's key without its rope part, `[N, H, nope]`, and value, `[N, H, V]`."""
 
-Lengths = Sequence[int] | torch.Tensor
-MAX_CHUNK_TOKENS = 1 << 24
 _SLOTS_PER_PROGRAM = 1024
-
-
-class _Chunk(NamedTuple):
-    """Runs of cached keys that are expanded together. To `prefill`, each run is a request.
-
-    Too few queries would leave the GPU idle, so each request's keys are cut into `splits` runs, and the queries
-    are repeated as often.
-    """
-
-    splits: int
-    keys: int
-    longest: int
-    columns: slice  # Of the plan's tensor: four rows, with an entry for each run and one more.
-
-
-class _Group(NamedTuple):
-    """Neighbouring requests whose prefixes make one chunk, or one request whose prefix makes several."""
-
-    rows: slice
-    chunks: list[_Chunk]
-
-
-class ExtendPlan:
-    """One step's extends, cut into chunks of at most `chunk_tokens` cached keys. Every layer reuses it.
-
-    `query_lens` and `prefix_lens` are on the host; a prefix does not count the new tokens, and may be empty.
-    `page_table`, `[requests, pages]`, is on the device, and is read when `extend` runs.
-    """
-
-    def __init__(
-        self,
-        spec: CacheSpec,
-        page_table: torch.Tensor,
-        query_lens: Lengths,
-        prefix_lens: Lengths,
-        *,
-        heads: int,
-        chunk_tokens: int | None = None,
-    ) -> None:
-        checks.instance("spec", spec, CacheSpec)
-        checks.integer("heads", heads, 1)
-        chunk_tokens = max(tuning.CHUNK_ROWS // heads // 128, 1) * 128 if chunk_tokens is None else chunk_tokens
-        checks.integer("chunk_tokens", chunk_tokens, 1, MAX_CHUNK_TOKENS)
-        query_lens, prefix_lens = check_lengths(page_table, query_lens, prefix_lens)
-        if (longest := max(prefix_lens, default=0)) > page_table.shape[1] * spec.page_size:
-            pages = triton.cdiv(longest, spec.page_size)
-            raise ValueError(
-                f"page_table has {page_table.shape[1]} columns; a prefix of {longest} tokens needs {pages}"
-            )
-
-        self._spec, self._heads, self._page_table = spec, heads, page_table
-        self._query_lens, starts = query_lens, [0, *accumulate(query_lens)]
-        self._tokens, self._numbers = starts[-1], list(starts)
-        self._prefix_lens = [prefix if new else 0 for new, prefix in zip(query_lens, prefix_lens, strict=True)]
-        self._groups = []
-        for requests in _pack(self._prefix_lens, chunk_tokens):
-            firsts = range(0, self._prefix_lens[requests[0]], chunk_tokens)
-            chunks = [self._add_chunk(requests, first, chunk_tokens) for first in firsts]
-            self._groups.append(_Group(slice(starts[requests.start], starts[requests.stop]), chunks))
-        self._tensor = upload(self._numbers, page_table.device)
-        self._query_starts = self._tensor[: len(starts)]
-
-    def _add_chunk(self, requests: range, first: int, chunk_tokens: int) -> _Chunk:
-        keys = [min(self._prefix_lens[request] - first, chunk_tokens) for request in requests]
-        rows = self._query_lens[requests.start : requests.stop]
-        tiles = self._heads * sum(triton.cdiv(count, 128) for count in rows)
-        splits = tuning.splits(devices.describe(self._page_table.device), tiles, max(keys))
-        cuts = [(count * part // splits, count * (part + 1) // splits) for part in range(splits) for count in keys]
-        lengths, column = [end - begin for begin, end in cuts], len(self._numbers)
-        self._numbers += [0, *accumulate(rows * splits)]
-        self._numbers += [0, *accumulate(lengths)]
-        self._numbers += [*requests] * splits + [0]
-        self._numbers += [first + begin for begin, _ in cuts] + [0]
-        return _Chunk(splits, sum(keys), max(lengths), slice(column, len(self._numbers)))
 
 
 def extend(
@@ -124,15 +50,14 @@ def extend(
     starts = plan._query_starts
     out, lse = prefill(q, (k_nope, k_rope), v, starts, starts, scale=scale, out=out, return_lse=True)
     del k_nope, v
-    for rows, chunks in plan._groups:
-        queries, merged, merged_lse = q[rows], out[rows], lse[rows]
-        running = torch.empty_like(merged, dtype=torch.float32)  # So that rounding does not build up over chunks.
-        for chunk in chunks:
-            outs, lses = _attend(queries, cache, plan, chunk, up_project, scale)
-            target = out[rows] if chunk is chunks[-1] else running
-            merged_lse.copy_(merge([merged, *outs], [merged_lse, *lses], out=target)[1])
-            merged = target
-            del outs, lses
+    for group in plan._groups:
+        queries = q[group.rows].repeat(group.splits, 1, 1) if group.splits > 1 else q[group.rows]
+        merged, merged_lse = out[group.rows], lse[group.rows]
+        running = merged.new_empty(merged.shape, dtype=torch.float32)  # So that rounding does not build up.
+        for chunk in group.chunks:
+            parts = _attend(queries, cache, _slots(plan, group, chunk), group, chunk, up_project, scale)
+            _fold(merged, merged_lse, running, *parts, chunk is group.chunks[0], chunk is group.chunks[-1])
+            del parts
     return (out, lse) if return_lse else out
 
 
@@ -152,48 +77,6 @@ def decode_is_cheaper(
     return tuning.absorbed_time(*request) <= tuning.expanded_time(*request, nope_dim + value_dim)
 
 
-def check_lengths(
-    page_table: torch.Tensor, query_lens: Lengths, prefix_lens: Lengths, device: torch.device | None = None
-) -> tuple[list[int], list[int]]:
-    """Returns the lengths as lists."""
-    news, prefixes = _as_list("query_lens", query_lens), _as_list("prefix_lens", prefix_lens)
-    if len(prefixes) != len(news):
-        raise ValueError(f"prefix_lens has {len(prefixes)} entries; it must have {len(news)}, as query_lens has")
-    checks.tensor("page_table", page_table, (len(news), "pages"), checks.INDICES, device)
-    return news, prefixes
-
-
-def _as_list(name: str, lengths: Lengths) -> list[int]:
-    if isinstance(lengths, torch.Tensor) and lengths.device.type != "cpu":
-        raise ValueError(f"{name} is on {lengths.device}; it must be a list or a CPU tensor")
-    values = lengths.tolist() if hasattr(lengths, "tolist") else lengths
-    if not isinstance(values, Sequence):
-        raise TypeError(f"{name} must be a list of integers; got {type(values).__name__}")
-    for index, value in enumerate(values):
-        checks.integer(f"{name}[{index}]", value, 0, 2**31 - 1)
-    return list(values)
-
-
-def upload(numbers: Lengths, device: torch.device) -> torch.Tensor:
-    """As int32 on `device`, without waiting for it."""
-    tensor = torch.as_tensor(numbers, dtype=torch.int32, device="cpu")
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def _pack(prefix_lens: list[int], chunk_tokens: int) -> Iterator[range]:
-    """Groups the requests that have a prefix, along with any between them that has none."""
-    first, end, keys = 0, 0, 0
-    for request, prefix in enumerate(prefix_lens):
-        if not prefix:
-            continue
-        if keys and keys + prefix > chunk_tokens:
-            yield range(first, end)
-            keys = 0
-        first, end, keys = first if keys else request, request + 1, keys + prefix
-    if keys:
-        yield range(first, end)
-
-
 def _check(
     q: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, cache: KVCache, plan: ExtendPlan, up_project: object
 ) -> None:
@@ -203,8 +86,8 @@ def _check(
     if plan._spec != spec or plan._page_table.device != device:
         raise ValueError(f"plan is for {plan._spec} on {plan._page_table.device}; it must be for {spec} on {device}")
     check_queries(q, plan._heads, device)
-    if (tokens := q.shape[0]) < plan._tokens:
-        raise ValueError(f"q has {tokens} tokens; it must have at least the plan's {plan._tokens}")
+    if (tokens := q.shape[0]) < plan._starts[-1]:
+        raise ValueError(f"q has {tokens} tokens; it must have at least the plan's {plan._starts[-1]}")
     checks.tensor("latent", latent, (tokens, spec.latent_dim), (q.dtype,), device)
     checks.tensor("k_rope", k_rope, (tokens, spec.rope_dim), (q.dtype,), device)
     if not callable(up_project):
@@ -214,24 +97,51 @@ def _check(
             checks.within("page_table", pages[: triton.cdiv(prefix, spec.page_size)], 0, len(cache.storage) - 1)
 
 
-def _attend(
-    q: torch.Tensor, cache: KVCache, plan: ExtendPlan, chunk: _Chunk, up_project: UpProjection, scale: float
-) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """Each split's output and LSE over one chunk."""
-    query_starts, key_starts, requests, positions = plan._tensor[chunk.columns].view(4, -1)
-    table, page_size = plan._page_table, cache.spec.page_size
-    if devices.family(devices.describe(q.device)) == "torch":
-        slots = twin.find_slots(table, page_size, requests[:-1], positions[:-1], key_starts)
-    else:
-        slots = table.new_empty(chunk.keys, dtype=torch.int64)
-        grid = (requests.shape[0] - 1, triton.cdiv(chunk.longest, _SLOTS_PER_PROGRAM))
-        runs = (requests, positions, key_starts)
-        launch(find_slots, grid, q.device, table, table.stride(0), *runs, slots, page_size, _SLOTS_PER_PROGRAM)
+def _uses_twins(device: torch.device) -> bool:
+    return devices.family(devices.describe(device)) == "torch"
 
+
+def _slots(plan: ExtendPlan, group: Group, chunk: Chunk) -> torch.Tensor:
+    table, page_size = plan._page_table, plan._spec.page_size
+    if _uses_twins(table.device):
+        return twin.find_slots(table, page_size, group.requests[:-1], chunk.positions[:-1], chunk.key_starts)
+    slots = table.new_empty(chunk.keys, dtype=torch.int64)
+    grid = (group.requests.shape[0] - 1, triton.cdiv(chunk.longest, _SLOTS_PER_PROGRAM))
+    runs = (group.requests, chunk.positions, chunk.key_starts)
+    launch(find_slots, grid, table.device, table, table.stride(0), *runs, slots, page_size, _SLOTS_PER_PROGRAM)
+    return slots
+
+
+def _attend(
+    q: torch.Tensor,
+    cache: KVCache,
+    slots: torch.Tensor,
+    group: Group,
+    chunk: Chunk,
+    up_project: UpProjection,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each split's output and LSE, one after another. The expanded keys and values die on return."""
     latent, k_rope = cache.read(slots, q.dtype)
     k_nope, v = up_project(latent)
-    repeated = q.repeat(chunk.splits, 1, 1) if chunk.splits > 1 else q
-    out, lse = prefill(
-        repeated, (k_nope, k_rope), v, query_starts, key_starts, scale=scale, causal=False, return_lse=True
-    )
-    return out.chunk(chunk.splits), lse.chunk(chunk.splits)
+    starts = (group.query_starts, chunk.key_starts)
+    return prefill(q, (k_nope, k_rope), v, *starts, scale=scale, causal=False, return_lse=True)
+
+
+def _fold(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    running: torch.Tensor,
+    parts: torch.Tensor,
+    part_lses: torch.Tensor,
+    first: bool,
+    last: bool,
+) -> None:
+    tokens, heads, width = out.shape
+    if _uses_twins(out.device):
+        outs, lses = [out if first else running, *parts.split(tokens)], [lse, *part_lses.split(tokens)]
+        lse.copy_(merge(outs, lses, out=out if last else running)[1])
+        return
+    count, rows = tokens * heads, copying.merge(width).rows
+    sizes = (count, parts.shape[0] // tokens, int(first), int(last), heads, width, rows)
+    launch(fold_splits, (triton.cdiv(count, rows),), out.device, rows_of(out), lse, running, parts, part_lses, *sizes)

@@ -12,7 +12,8 @@ from torch.nn import functional
 from mla_core import checks, devices, weights
 from mla_core.cache import KVCache
 from mla_core.decode import decode
-from mla_core.extend import ExtendPlan, Lengths, extend
+from mla_core.extend import extend
+from mla_core.extend_plan import ExtendPlan, Lengths
 from mla_core.geometry import read_config, rotary
 from mla_core.metadata import MetadataBuilder, Step
 from mla_core.mixed import MixedStep, plan_mixed

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from mla_core.extend import ExtendPlan, Lengths, check_lengths, decode_is_cheaper, upload
+from mla_core.extend import decode_is_cheaper
+from mla_core.extend_plan import ExtendPlan, Lengths, check_lengths, upload
 from mla_core.geometry import Geometry
 from mla_core.metadata import MetadataBuilder, Step
 

@@ -86,7 +86,7 @@ def test_every_layout(device, layout, page_size, dtype):
 def test_few_queries_split_their_keys(device, lengths):
     case = Case(lengths, device, heads=1)
     plan = case.plan()
-    assert plan._groups[0].chunks[0].splits > 1
+    assert plan._groups[0].splits > 1
     case.assert_matches(*case.run(plan))
 
 
@@ -130,7 +130,7 @@ def test_memory_does_not_grow_with_the_prefix(device, heads):
 
     short, long = extra_bytes(32 << 10), extra_bytes(320 << 10)
     print(f"{heads} heads: {short} bytes at 32k, {long} at 320k")
-    assert long == short < 400 << 20
+    assert long == short < 640 << 20
 
 
 @pytest.mark.parametrize("heads", [6, 16, 128])

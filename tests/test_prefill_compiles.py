@@ -46,8 +46,8 @@ def check(gpu):
         with offline.compiling_for(gpu) as later:
             for lengths in (([1], [1]), ([16, 1, 300], [0, 16, 9000]), ([3] * 17, [64] * 17)):
                 extend(widths, *lengths)
-        own = [kernel for kernel in warm_up + later if kernel.name.endswith(("prefill", "find_slots"))]
-        attention, _ = dict.fromkeys(own)
+        assert not (again := [kernel.name for kernel in later if kernel not in warm_up]), again
+        attention = warm_up[0]
         assert attention.metadata.shared <= gpu.shared_bytes, (widths, attention.metadata.shared)
         if gpu.arch == "sm90" and widths != WIDTHS[-1]:
             used = offline.resources(attention)

@@ -11,7 +11,6 @@ from mla_core.kernels.portable.prefill import PortableConfig
 from mla_core.spec import CacheSpec
 
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
-CHUNK_ROWS = 1 << 19  # Keys x heads in one chunk of an extend: 256 MB of DeepSeek's expanded keys and values.
 MAX_SPLITS = 16
 
 
@@ -47,8 +46,14 @@ def portable(device: Device, key_width: int, own_width: int, value_width: int) -
     return PortableConfig(rows, keys, warps, stages, tuple(edges), own_width, value_width)
 
 
-def splits(device: Device, tiles: int, keys: int) -> int:
-    """Into how many parts to cut `keys` keys, so that `tiles` tiles of queries keep every processor busy."""
+def chunk_tokens(heads: int) -> int:
+    """At most 512 MB of DeepSeek's expanded keys and values. The GPU would outrun the host on a smaller chunk."""
+    return max(min((1 << 20) // heads, 1 << 15) // 128, 1) * 128
+
+
+def splits(device: Device, heads: int, query_lens: list[int], keys: int) -> int:
+    """Into how many parts to cut `keys` keys, so that the queries' tiles keep every processor busy."""
+    tiles = heads * sum(triton.cdiv(length, 128) for length in query_lens)
 
     def cost(parts: int) -> float:  # In keys: a tile starts for about 256, and a merge takes as long.
         return triton.cdiv(tiles * parts, device.processors) * (keys / parts + 256) + 256 * parts

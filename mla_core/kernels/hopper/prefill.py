@@ -1,8 +1,8 @@
 """Expanded attention on Hopper.
 
 Each SM runs one program, which draws tiles until none is left. One warp loads; two warpgroups attend, with 64 of
-the tile's rows each. A warpgroup scores the next keys and weighs the last values in one go, and takes its softmax
-while the other has the tensor cores.
+the tile's rows each. A warpgroup scores the next keys and weighs the last values in one go, then takes its softmax
+while the other has the tensor cores. They fall into that rhythm by themselves; a barrier to enforce it only costs.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from mla_core.kernels import softmax, tiles
-from mla_core.kernels.hopper import ring
-from mla_core.kernels.hopper.compat import sync_partition, tma_load
+from mla_core.kernels.hopper import registers, ring
+from mla_core.kernels.hopper.compat import tma_load
 from mla_core.kernels.hopper.ring import Turn, turn_of
 from mla_core.kernels.rows import Rows, row_start
 from mla_core.kernels.tiles import Batch, Tile
@@ -32,11 +32,6 @@ class HopperConfig(NamedTuple):
     block_width: int  # Queries and keys are cut into blocks of this many columns.
     blocks: int
     own_blocks: int  # The blocks of `k`. The rest come from `k_rope`.
-    take_turns: int = 1
-    late_rescale: int = 0
-    q_regs: int = 0
-    store: int = 0
-    pin: int = 1
 
 
 class Channel(NamedTuple):
@@ -52,7 +47,6 @@ class Shared(NamedTuple):
     k: Channel
     v: Channel
     mail: gl.shared_memory_descriptor  # The `Tile` that goes with each half's queries.
-    baton: gl.shared_memory_descriptor  # Which half may use the tensor cores next.
 
 
 @gluon.jit(do_not_specialize=[*tiles.VARYING, "tickets"])
@@ -82,12 +76,11 @@ def hopper_prefill(
         _channel(k.dtype, config.blocks, config.keys, config.block_width, 2),
         _channel(v.dtype, 1, config.keys, v.block_shape[3], 2),
         gl.allocate_shared_memory(gl.int32, [2 * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        ring.barriers(2),
     )
     gl.warp_specialize(
         [
-            (_attend, (shared, batch, out, lse, scale, 0, config)),
-            (_attend, (shared, batch, out, lse, scale, 1, config)),
+            (_attend, (shared, batch, out, lse, scale, 0)),
+            (_attend, (shared, batch, out, lse, scale, 1)),
             (_load, (shared, batch, q, k, k_rope, v, tickets, drawn, config)),
         ],
         [4, 1],
@@ -200,155 +193,95 @@ def _receive(shared: Shared, turn: Turn) -> Tile:
 
 
 @gluon.jit
-def _attend(
-    shared: Shared, batch: Batch, out: Rows, lse: gl.tensor, scale: gl.tensor, half: gl.constexpr, config: HopperConfig
-) -> None:
+def _attend(shared: Shared, batch: Batch, out: Rows, lse: gl.tensor, scale: gl.tensor, half: gl.constexpr) -> None:
     lap, step = gl.to_tensor(0), gl.to_tensor(0)
     tile = _receive(shared, Turn(gl.to_tensor(half), lap))
     while tile.head >= 0:
-        step = _attend_tile(shared, batch, tile, Turn(gl.to_tensor(half), lap), step, out, lse, scale, config)
+        mine = Turn(gl.to_tensor(half), lap)
+        means, step = _attend_tile(shared, batch, tile, mine, step, lse, scale)
+        _store(out, tile, mine, means.to(out.base.dtype.element_ty))
         lap ^= 1
-        tile = _receive(shared, Turn(gl.to_tensor(half), lap))
+        tile = _receive(shared, Turn(mine.stage, lap))
 
 
 @gluon.jit
 def _attend_tile(
-    shared: Shared,
-    batch: Batch,
-    tile: Tile,
-    mine: Turn,
-    step: gl.tensor,
-    out: Rows,
-    lse: gl.tensor,
-    scale: gl.tensor,
-    config: HopperConfig,
-) -> gl.tensor:
-    """`step` counts the key tiles that this program has been through; the new count is returned."""
+    shared: Shared, batch: Batch, tile: Tile, mine: Turn, step: gl.tensor, lse: gl.tensor, scale: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the output of this half's rows, and the new `step`, which counts on from tile to tile."""
+    KEYS: gl.constexpr = shared.v.blocks.shape[1]
     WIDTH: gl.constexpr = shared.v.blocks.shape[2]
-    DTYPE: gl.constexpr = shared.v.blocks.dtype
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.keys, 16])
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
-    queries = ()  # type: tuple
-    for index in gl.static_range(config.blocks):
-        if config.q_regs:
-            queries += (_block(shared.q, mine, index).load(gl.DotOperandLayout(0, SCORES, 2)),)
-        else:
-            queries += (_block(shared.q, mine, index),)
-    if config.q_regs:
-        ring.signal(shared.q.free, mine)
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     row = mine.stage * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
-    column = gl.arange(0, config.keys, gl.SliceLayout(0, SCORES))
+    column = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
     visible = tiles.visible_keys(batch, tile, row, ROWS)
-    key = tiles.first_key(tile, config.keys)
+    key = tiles.first_key(tile, KEYS)
     state = softmax.begin(gl.zeros([HALF], gl.float32, gl.SliceLayout(1, SCORES)))
-    acc = gl.zeros([HALF, WIDTH], gl.float32, SUMS)
+    acc = gl.zeros([HALF, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16]))
 
-    turn = turn_of(step, STAGES)
-    ring.wait_ready(shared.k.ready, turn)
-    _take_baton(shared, mine, step, config)
-    scoring = _score(queries, shared.k, turn, SCORES)
-    _pass_baton(shared, mine, config)
-    scores = hopper.warpgroup_mma_wait(0, deps=[scoring])
-    ring.signal(shared.k.free, turn)
-    if not config.q_regs:
-        mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + config.keys >= tile.keys)
+    scores = hopper.warpgroup_mma_wait(0, deps=[_score(shared, mine, step, SCORES)])
+    ring.signal(shared.k.free, turn_of(step, STAGES))
+    mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + KEYS >= tile.keys)
     state, weights, decay = softmax.update(state, tiles.hide(scores, column, -key, visible - key), scale)
-    packed = _pack(weights.to(DTYPE))
-    key += config.keys
+    packed = registers.pack(weights.to(shared.v.blocks.dtype))
+    key += KEYS
 
-    for masked in gl.static_range(2):
-        end = tile.keys if masked else tiles.diagonal(batch, tile, ROWS)
-        if not masked and not config.q_regs:
-            end = gl.minimum(end, tile.keys - config.keys)
+    # The same loop twice. The second has the diagonal, and always the last step, which frees the queries.
+    for closing in gl.static_range(2):
+        end = tile.keys if closing else gl.minimum(tiles.diagonal(batch, tile, ROWS), tile.keys - KEYS)
         while key < end:
-            last, turn = turn_of(step, STAGES), turn_of(step + 1, STAGES)
-            p = _unpack(packed, DTYPE, SUMS)
-            ring.wait_ready(shared.k.ready, turn)
-            if not config.late_rescale:
-                ring.wait_ready(shared.v.ready, last)
-            _take_baton(shared, mine, step + 1, config)
-            scoring = _score(queries, shared.k, turn, SCORES)
-            if config.late_rescale:
-                acc = _scale_rows(acc, decay)
-                ring.wait_ready(shared.v.ready, last)
-            summing = hopper.warpgroup_mma(p, _block(shared.v, last, 0), acc, is_async=True)
-            _pass_baton(shared, mine, config)
-
+            scoring = _score(shared, mine, step + 1, SCORES)
+            summing, operand = _weigh(shared.v, step, packed, acc, decay)
             scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
-            ring.signal(shared.k.free, turn)
-            if masked:
-                if not config.q_regs:
-                    mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + config.keys >= tile.keys)
+            ring.signal(shared.k.free, turn_of(step + 1, STAGES))
+            if closing:
+                mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + KEYS >= tile.keys)
                 scores = tiles.hide(scores, column, 0, visible - key)
             state, weights, decay = softmax.update(state, scores, scale)
-            if config.pin:
-                # This passes at once, but it is a branch: without one, ptxas puts the next wait before the softmax.
-                ring.wait_ready(shared.v.ready, last)
-            acc, _ = hopper.warpgroup_mma_wait(0, deps=[summing, p])
-            ring.signal(shared.v.free, last)
-            packed = _pack(weights.to(DTYPE))
-            if not config.late_rescale:
-                acc = _scale_rows(acc, decay)
-            key += config.keys
+            acc, _ = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
+            ring.signal(shared.v.free, turn_of(step, STAGES))
+            packed = registers.pack(weights.to(shared.v.blocks.dtype))
+            key += KEYS
             step += 1
 
-    if config.late_rescale:
-        acc = _scale_rows(acc, decay)
-    last, p = turn_of(step, STAGES), _unpack(packed, DTYPE, SUMS)
-    ring.wait_ready(shared.v.ready, last)
-    summing = hopper.warpgroup_mma(p, _block(shared.v, last, 0), acc, is_async=True)
+    summing, operand = _weigh(shared.v, step, packed, acc, decay)
     tiles.store_lse(lse, batch, tile, row, state)
-    normaliser = softmax.normaliser(state.total)
-    acc, _ = hopper.warpgroup_mma_wait(0, deps=[summing, p])
-    ring.signal(shared.v.free, last)
-    _store(out, tile, mine, _scale_rows(acc, normaliser).to(out.base.dtype.element_ty), config)
-    return step + 1
+    normaliser = gl.convert_layout(softmax.normaliser(state.total), gl.SliceLayout(1, acc.type.layout))
+    acc, _ = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
+    ring.signal(shared.v.free, turn_of(step, STAGES))
+    return acc * normaliser[:, None], step + 1
 
 
 @gluon.jit
-def _score(queries: gl.tuple, channel: Channel, turn: Turn, LAYOUT: gl.constexpr) -> gl.base_value:
-    KEYS: gl.constexpr = channel.blocks.shape[1]
-    scores = gl.zeros([HALF, KEYS], gl.float32, LAYOUT)
-    for index in gl.static_range(len(queries)):
-        keys = _block(channel, turn, index).permute((1, 0))
-        scores = hopper.warpgroup_mma(queries[index], keys, scores, use_acc=index > 0, is_async=True)
+def _score(shared: Shared, mine: Turn, step: gl.tensor, LAYOUT: gl.constexpr) -> gl.base_value:
+    """Starts `queries @ keys.T`."""
+    KEYS: gl.constexpr = shared.k.blocks.shape[1]
+    turn, scores = turn_of(step, STAGES), gl.zeros([HALF, KEYS], gl.float32, LAYOUT)
+    ring.wait_ready(shared.k.ready, turn)
+    for index in gl.static_range(shared.k.blocks.shape[0] // STAGES):
+        queries, keys = _block(shared.q, mine, index), _block(shared.k, turn, index).permute((1, 0))
+        scores = hopper.warpgroup_mma(queries, keys, scores, use_acc=index > 0, is_async=True)
     return scores
 
 
 @gluon.jit
-def _take_baton(shared: Shared, mine: Turn, step: gl.tensor, config: HopperConfig) -> None:
-    """The halves alternate, once a step, and half 0 begins."""
-    if config.take_turns:
-        ring.wait_free(shared.baton, Turn(mine.stage, step & 1 ^ mine.stage))
+def _weigh(
+    channel: Channel, step: gl.tensor, packed: gl.tensor, acc: gl.tensor, decay: gl.tensor
+) -> tuple[gl.base_value, gl.tensor]:
+    """Starts `acc * decay + weights @ values`. The weights are returned too: they must live until it ends."""
+    turn = turn_of(step, STAGES)
+    weights = gl.convert_layout(
+        registers.unpack(packed, channel.blocks.dtype), gl.DotOperandLayout(0, acc.type.layout, 2)
+    )
+    ring.wait_ready(channel.ready, turn)
+    return hopper.warpgroup_mma(
+        weights, _block(channel, turn, 0), registers.decay_rows(acc, decay), is_async=True
+    ), weights
 
 
 @gluon.jit
-def _pass_baton(shared: Shared, mine: Turn, config: HopperConfig) -> None:
-    if config.take_turns:
-        sync_partition()
-        mbarrier.arrive(shared.baton.index(1 - mine.stage))
-
-
-@gluon.jit
-def _pack(weights: gl.tensor) -> gl.tensor:
-    """Keeps pairs of weights in whole registers, which LLVM would split and join again at each turn of a loop."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $2; mov.b32 $1, $2;", "=r,=r,r", [weights], gl.int32, True, 2)
-
-
-@gluon.jit
-def _unpack(packed: gl.tensor, DTYPE: gl.constexpr, SUMS: gl.constexpr) -> gl.tensor:
-    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], DTYPE.value, True, 2)
-    return gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-
-
-@gluon.jit
-def _scale_rows(acc: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return acc * gl.convert_layout(factor, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _store(out: Rows, tile: Tile, mine: Turn, means: gl.tensor, config: HopperConfig) -> None:
-    if config.store == 1:
+def _store(out: Rows, tile: Tile, mine: Turn, means: gl.tensor) -> None:
+    if means.dtype.primitive_bitwidth == 16:  # As they lie, each store would fill half of a 32-byte sector.
         means = gl.convert_layout(means, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
     LAYOUT: gl.constexpr = means.type.layout
     row = tile.first_row + mine.stage * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]

@@ -1,4 +1,4 @@
-"""Expanded attention for any GPU and head size, and the page lookup that `extend` needs."""
+"""Expanded attention for any GPU and head size."""
 
 from __future__ import annotations
 
@@ -96,23 +96,3 @@ def _load_block(
     rows: Rows, token: tl.tensor, tile: Tile, live: tl.tensor, BEGIN: tl.constexpr, END: tl.constexpr
 ) -> tl.tensor:
     return tl.load(row_start(rows, token, tile.head)[:, None] + tl.arange(BEGIN, END)[None, :], live, 0.0)
-
-
-@triton.jit(do_not_specialize=["page_table", "table_stride", "requests", "positions", "starts"])
-def find_slots(
-    page_table: tl.tensor,
-    table_stride: tl.tensor,
-    requests: tl.tensor,
-    positions: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    """The slots of runs of keys, end to end. Run i begins at `positions[i]` of `requests[i]`."""
-    run, key = tl.program_id(0), tl.program_id(1) * KEYS + tl.arange(0, KEYS)
-    start, position = tl.load(starts + run), tl.load(positions + run) + key
-    live = start + key < tl.load(starts + run + 1)
-    pages = page_table + tl.load(requests + run).to(tl.int64) * table_stride
-    page = tl.load(pages + position // PAGE_SIZE, live)
-    tl.store(slots + start + key, page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE, live)
