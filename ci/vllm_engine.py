@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import traceback
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from ci import agreement
 
 ON_GPU = torch.cuda.is_available()
+ARCHITECTURES = ["DeepseekV3ForCausalLM", "DeepSeekMTPModel"] + ["KimiLinearForCausalLM"] * ON_GPU
 
 VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -61,7 +63,7 @@ def enter(log: Path, variables: Mapping[str, str]) -> None:
 
     from vllm import ModelRegistry
 
-    for name in ("DeepseekV3ForCausalLM", "DeepSeekMTPModel"):  # Else vLLM starts a process to inspect each class.
+    for name in ARCHITECTURES:  # Else vLLM starts a process to inspect each class.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
@@ -72,8 +74,11 @@ def start(model: Path | str, **options: Any) -> Any:
         plugins.load_general_plugins()
     try:
         return LLM(str(model), **OPTIONS | options)
-    except ValueError as error:  # Those from pydantic cannot be sent to another process.
-        raise ValueError(str(error)) from error
+    except Exception as error:
+        traceback.print_exc()
+        if isinstance(error, ValueError):  # Those from pydantic cannot be sent to another process.
+            raise ValueError(str(error)) from error
+        raise
 
 
 def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:

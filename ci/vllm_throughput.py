@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import threading
 import time
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,8 +70,8 @@ def time_batch(llm: Any, requests: int, length: int) -> Timing:
         output_kind=RequestOutputKind.DELTA,
     )
     start = time.perf_counter()
-    for index, prompt in enumerate(prompts):
-        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    for prompt in prompts:
+        engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
     answered: set[str] = set()
     while len(answered) < requests:
         answered.update(output.request_id for output in engine.step())
@@ -82,8 +83,7 @@ def time_batch(llm: Any, requests: int, length: int) -> Timing:
         while tokens < 16 * requests:
             tokens += sum(len(output.outputs[0].token_ids) for output in engine.step())
         rates.append(tokens / (time.perf_counter() - start))
-    while engine.has_unfinished_requests():
-        engine.step()
+    engine.abort_request(list(answered))
     return Timing(first_token, statistics.median(rates))
 
 

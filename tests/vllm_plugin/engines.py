@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from ci import agreement, checkpoints, vllm_engine
 from ci.vllm_engine import ON_GPU
 
@@ -10,7 +12,7 @@ CHECKPOINTS = {
     "mtp": lambda path: checkpoints.deepseek(path, mtp=True),
     "scales": lambda path: checkpoints.deepseek(path, scales=True),
     "12-heads": lambda path: checkpoints.deepseek(path, heads=12, query_lora=False, yarn=False),
-    "kimi": checkpoints.kimi_linear,
+    "kimi-linear": checkpoints.kimi_linear,
 }
 
 FP8_KEYS = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -27,11 +29,16 @@ MODEL_OPTIONS = {
             }
         },
     },
-    "kimi": {"enable_prefix_caching": False},
+    "kimi-linear": {"enable_prefix_caching": False},
 }
 OUR_PREFILL = {"attention_config": {"mla_prefill_backend": "MLA_CORE"}}
 # The cache is mapped lazily only if vLLM sizes it.
-LAZY_CACHE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3} if ON_GPU else {}
+LAZY_CACHE = {"kv_cache_memory_bytes": None} if ON_GPU else {}
+# A GPU engine compiles the model by default. A CPU can at least trace it and cut it into pieces.
+TRACING = {"mode": "VLLM_COMPILE", "backend": "eager", "compile_sizes": [], "cudagraph_mode": "NONE"}
+COMPILED = {} if ON_GPU else {"enforce_eager": False, "compilation_config": TRACING | {"custom_ops": ["none"]}}
+# The interpreter takes minutes where the kernels are not the subject.
+TWINS = {} if ON_GPU else {"MLA_KERNELS": "torch"}
 
 
 @dataclass(frozen=True)
@@ -45,13 +52,13 @@ class Engine:
 
 ENGINES = {
     "plain": Engine("deepseek", LAZY_CACHE),
-    "segmented-mtp": Engine("mtp", variables={"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
+    "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
     "fp8-query": Engine("scales", OUR_PREFILL, {"MLA_FP8_QUERY": "ON"}),
     "huge-pages-unfused": Engine("12-heads", {"block_size": 10000}, fused=False),
-    "connector": Engine("12-heads", {"enable_prefix_caching": False}, connector=True),
-    "two-ranks": Engine("12-heads", {"tensor_parallel_size": 2}),
-    "kimi": Engine("kimi", OUR_PREFILL, fused=False),
+    "connector": Engine("12-heads", {"enable_prefix_caching": False}, TWINS, connector=True),
+    "two-ranks": Engine("12-heads", {"tensor_parallel_size": 2}, TWINS),
+    "kimi": Engine("kimi-linear", OUR_PREFILL, fused=False),
 }
 
 
@@ -78,6 +85,12 @@ def keep_scale_names():
     QuantizationConfig.get_cache_scale_mapper = staticmethod(WeightsMapper)
 
 
+def overlook_other_engines():
+    """vLLM sizes a cache from the GPU's free memory, which the engines beside it keep changing."""
+    total = torch.cuda.mem_get_info()[1]
+    torch.accelerator.get_memory_info = lambda device=None: (total - torch.cuda.memory_reserved(), total)
+
+
 def run(engine, model, folder):
     vllm_engine.enter(folder / "log", engine.variables)
     options = MODEL_OPTIONS.get(engine.checkpoint, {}) | engine.options
@@ -93,6 +106,8 @@ def run(engine, model, folder):
         fusion.TABLE_ROPES = ()
     if engine.checkpoint == "scales":
         keep_scale_names()
+    if "kv_cache_memory_bytes" in options:
+        overlook_other_engines()
     llm = vllm_engine.start(model, worker_extension_cls="ci.vllm_probe.Probe", **options)
 
     def ask(method):

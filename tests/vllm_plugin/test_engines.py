@@ -79,7 +79,7 @@ def with_fp8_keys(model):
 
 FACTS = {
     "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
-    "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}},
+    "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}, "compilation": "VLLM_COMPILE"},
     "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
     "fp8-query": {"fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
     "huge-pages-unfused": {"page_sizes": {10000}, "layers": {"MLAAttention"}, "heads": {12}},

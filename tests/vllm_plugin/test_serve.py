@@ -14,6 +14,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci import agreement, vllm_engine
+from tests.vllm_plugin.engines import TWINS
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def server(pool, checkpoint):
         command.append("--" + name.replace("_", "-"))
         if value is not True:
             command.append(json.dumps(value) if isinstance(value, dict) else str(value))
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | TWINS
     with subprocess.Popen(command, env=environment, start_new_session=True) as process:
         try:
             wait_for(process, port)

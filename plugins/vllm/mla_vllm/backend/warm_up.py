@@ -21,7 +21,7 @@ def decode(layer: Any, planner: mla.MetadataBuilder, longest_query: int) -> None
 
 
 def prefill(layer: Any, spec: mla.CacheSpec) -> None:
-    """A prefix of one chunk and one of three meet every kind of merge."""
+    """One extend over a prefix meets every kernel that another can."""
     impl, heads = layer.impl, layer.impl.num_heads
     zeros = functools.partial(torch.zeros, dtype=impl.dtype, device=impl.device)
 
@@ -30,7 +30,7 @@ def prefill(layer: Any, spec: mla.CacheSpec) -> None:
         return zeros(len(latent), heads, sum(widths)).split(widths, -1)
 
     cache = mla.KVCache.allocate(spec, pages=1, device=impl.device, scale=layer._k_scale)
-    plan = mla.ExtendPlan(spec, zeros(2, 16, dtype=torch.int32), [16, 16], [1, 3], heads=heads, chunk_tokens=1)
+    plan = mla.ExtendPlan(spec, zeros(1, 16, dtype=torch.int32), [32], [1], heads=heads)
     q, latent, k_rope = zeros(32, heads, impl.qk_head_dim), zeros(32, spec.latent_dim), zeros(32, spec.rope_dim)
     mla.extend(q, latent, k_rope, cache, plan, up_project, scale=impl.scale)
     starts = zeros(2, dtype=torch.int32)
