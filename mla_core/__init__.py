@@ -8,6 +8,7 @@ from mla_core.extend import ExtendPlan, decode_is_cheaper, extend
 from mla_core.layer import MLAAttention
 from mla_core.merge import merge
 from mla_core.metadata import MetadataBuilder, Step
+from mla_core.page_table import page_table_from_slots
 from mla_core.prefill import prefill
 from mla_core.spec import CacheSpec
 from mla_core.update import Rotary, update_cache, update_cache_
@@ -26,6 +27,7 @@ __all__ = [
     "decode_is_cheaper",
     "extend",
     "merge",
+    "page_table_from_slots",
     "prefill",
     "settings",
     "update_cache",
