@@ -11,6 +11,7 @@ import triton
 
 class Probe:
     vllm_config: Any
+    model_runner: Any
 
     def describe(self) -> dict[str, Any]:
         config = self.vllm_config
@@ -42,6 +43,20 @@ class Probe:
             for variants, *_ in kernel.device_caches.values()
             for _ in variants
         )
+
+    def ration_drafts(self) -> list[list[int]]:
+        """Leaves four requests six drafts to verify. The list gains the query lengths of each full graph's replay."""
+        runner, replayed = self.model_runner, []
+        verify_cost = runner.adaptive_verification.cost_tables[1]
+        verify_cost[:11], verify_cost[11:] = 1, 1000
+        replay = runner.cudagraph_manager.run_fullgraph
+
+        def record_and_replay(batch: Any) -> Any:
+            replayed.append(runner.input_buffers.query_start_loc.diff().tolist())
+            return replay(batch)
+
+        runner.cudagraph_manager.run_fullgraph = record_and_replay
+        return replayed
 
     def start_trace(self) -> None:
         activities = torch.profiler.ProfilerActivity

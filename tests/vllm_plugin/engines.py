@@ -16,9 +16,10 @@ CHECKPOINTS = {
 }
 
 FP8_KEYS = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 # What a checkpoint needs of any backend.
 MODEL_OPTIONS = {
-    "mtp": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}, "disable_log_stats": False},
+    "mtp": {"speculative_config": MTP, "disable_log_stats": False},
     "scales": {
         "kv_cache_dtype": "fp8",
         "hf_overrides": {
@@ -53,6 +54,7 @@ class Engine:
 ENGINES = {
     "plain": Engine("deepseek", LAZY_CACHE),
     "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
+    "ragged-mtp": Engine("mtp", {"speculative_config": MTP | {"enable_adaptive_verification": True}}),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
     "fp8-query": Engine("scales", OUR_PREFILL, {"MLA_FP8_QUERY": "ON"}),
     "huge-pages-unfused": Engine("12-heads", {"block_size": 10000}, fused=False),
@@ -75,6 +77,7 @@ class Outcome:
     late_kernels: dict = field(default_factory=dict)
     trace: dict = field(default_factory=dict)
     accepted_drafts: list = field(default_factory=list)
+    replayed_lengths: list = field(default_factory=list)
 
 
 def keep_scale_names():
@@ -117,6 +120,7 @@ def run(engine, model, folder):
     if not ours and not ON_GPU:  # Its cache write is a CUDA kernel.
         return Outcome(ask("describe"))
 
+    lengths = ask("ration_drafts") if "enable_adaptive_verification" in options.get("speculative_config", ()) else []
     compiled = ask("compiled_kernels")
     first, second = agreement.batches(llm.model_config.get_vocab_size())
     if engine.connector:  # It stores only prompts that one step computes, and finds only whole prompts.
@@ -124,7 +128,7 @@ def run(engine, model, folder):
     completions = vllm_engine.generate(llm, first)
     ask("execute_dummy_batch")  # What an idle data-parallel rank runs. The cached prefixes must survive it.
     completions += vllm_engine.generate(llm, second)
-    outcome = Outcome(ask("describe"), completions, ask("compiled_kernels") - compiled)
+    outcome = Outcome(ask("describe"), completions, ask("compiled_kernels") - compiled, replayed_lengths=lengths)
 
     if "speculative_config" in options:
         metrics = {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()}

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 UNAVAILABLE = {}
 if not ON_GPU:
+    UNAVAILABLE["ragged-mtp"] = "vLLM trims drafts only under CUDA graphs"
     UNAVAILABLE["kimi"] = "vLLM's Kimi layers need CUDA"
 if torch.cuda.device_count() == 1:
     UNAVAILABLE["two-ranks"] = "needs two GPUs, or none"
@@ -80,6 +81,7 @@ def with_fp8_keys(model):
 FACTS = {
     "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
     "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}, "compilation": "VLLM_COMPILE"},
+    "ragged-mtp": {"graphs": "FULL_AND_PIECEWISE"},
     "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
     "fp8-query": {"fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
     "huge-pages-unfused": {"page_sizes": {10000}, "layers": {"MLAAttention"}, "heads": {12}},
@@ -118,6 +120,11 @@ def test_drafts_are_accepted_at_every_depth(name, outcome):
     print(f"{name}: accepted {accepted}")
     assert len(accepted) == 3
     assert all(0.6 ** (depth + 1) < share < 1 for depth, share in enumerate(accepted))
+
+
+@each("ragged-mtp")
+def test_full_graphs_replay_ragged_batches(name, outcome):
+    assert any(len(set(lengths) - {0}) > 1 for lengths in outcome(name).replayed_lengths)
 
 
 @pytest.mark.gpu

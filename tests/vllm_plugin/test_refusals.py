@@ -34,6 +34,7 @@ REFUSALS = {
         "the layers of DeepseekForCausalLM may expect plain pages: unset MLA_CACHE_LAYOUT",
     ),
     "cache format": ({}, {"kv_cache_dtype": "fp8_e5m2"}, "not supported: use --kv-cache-dtype auto or fp8"),
+    "no MLA": ({"VLLM_MLA_DISABLE": "1"}, {}, "non-MLA not supported: drop --attention-backend MLA_CORE"),
     "batch invariance": ({"VLLM_BATCH_INVARIANT": "1"}, {}, "not supported: unset VLLM_BATCH_INVARIANT"),
 }
 
@@ -55,6 +56,7 @@ def reasons_for_what_needs_gpus(model, log):
     vllm_engine.enter(log, {})
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper as Wrapper
     from vllm.platforms.interface import DeviceCapability
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -71,7 +73,10 @@ def reasons_for_what_needs_gpus(model, log):
     found = {name: reasons(**{name: True}) for name in ("use_dcp", "use_pcp", "use_sparse", "use_non_causal")}
     found["plain"] = reasons(use_kv_connector=True)
     os.environ.update(SEGMENTED)
-    return found | {"compile pass": reasons()}
+    found["compile pass"] = reasons()
+    config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
+    Wrapper.register_oot(type("Other", (Wrapper,), {}), name=Wrapper.__name__)
+    return found | {"other plugin": reasons()}
 
 
 def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
@@ -82,6 +87,10 @@ def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
         "use_sparse": ["sparse not supported: drop --attention-backend MLA_CORE"],
         "use_non_causal": [
             'non-causal attention not supported: give the drafter its own "attention_backend" in --speculative-config'
+        ],
+        "other plugin": [
+            "MLA_CACHE_LAYOUT is segmented, but another plugin's MLA layer may expect plain pages: "
+            "unset MLA_CACHE_LAYOUT"
         ],
         "compile pass": [
             "MLA_CACHE_LAYOUT is segmented, but the compile pass fuse_rope_kvcache_cat_mla writes plain pages: "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.platforms import current_platform
 
 from mla_core import settings
@@ -21,13 +22,15 @@ ANY_LAYOUT_MODELS = frozenset(
     }
 )
 
+DRAFTER = 'give the drafter its own "attention_backend" in --speculative-config'
 # vLLM's own checks name what is unsupported; these say how to turn it off.
 WAYS_OUT = {
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto or fp8",
     "batch invariance not supported": "unset VLLM_BATCH_INVARIANT",
     "DCP not supported": "drop --decode-context-parallel-size",
     "PCP not supported": "drop --prefill-context-parallel-size",
-    "non-causal attention not supported": 'give the drafter its own "attention_backend" in --speculative-config',
+    "non-causal attention not supported": DRAFTER,
+    "non-MLA not supported": f"drop --attention-backend MLA_CORE or, if the model has MLA, {DRAFTER}",
 }
 
 
@@ -74,5 +77,7 @@ def _readers_of_rows(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "the compile pass fuse_rope_kvcache_cat_mla writes", ", or turn it off in -cc.pass_config"
     if config.attention_config.use_prefill_query_quantization:
         yield "FP8 prefill reads", ", or drop use_prefill_query_quantization"
+    if "MultiHeadLatentAttentionWrapper" in op_registry_oot:
+        yield "another plugin's MLA layer may expect", ""
     if current_platform.is_rocm():
         yield "vLLM's ROCm paths may expect", ""
