@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Literal, overload
 
@@ -15,7 +16,7 @@ from mla_core.kernels.hopper.decode.shared import HopperConfig
 from mla_core.kernels.launch import constants, launch
 from mla_core.kernels.operands import LSE_ROOM, Output, Query
 from mla_core.kernels.pieces import Batch
-from mla_core.kernels.portable.combine import combine_pieces
+from mla_core.kernels.portable.combine import portable_combine
 from mla_core.kernels.portable.decode import portable_decode
 from mla_core.kernels.portable.plan import PlanConfig
 from mla_core.kernels.rows import rows_of
@@ -100,7 +101,7 @@ def workspace_bytes(
     check_sizes(spec, heads, max_requests, max_tokens)
     gpu = devices.describe(devices.resolve(device))
     plan = tuning.plan_config(spec, heads, gpu, devices.family(gpu))
-    return _partial_elements(plan, plan.block_rows, spec) * (4 if gpu.arch == "cpu" else 2)
+    return _partial_elements(plan, spec) * (4 if gpu.arch == "cpu" else 2)
 
 
 def _attend_and_merge(
@@ -113,39 +114,35 @@ def _attend_and_merge(
     workspace: torch.Tensor | None,
 ) -> None:
     builder, spec, pool, device = step.builder, cache.spec, cache.pool, cache.device
-    gpu, plan, heads = builder.gpu, builder.config, builder.heads
-    family = "portable" if builder.family == "hopper" and not hopper.is_aligned(query, pool) else builder.family
-    attend, combine, rows, dtype = tuning.decode_config(
-        spec, heads * step.max_query_len, query_dtype, plan, gpu, family
-    )
-    partials = _scratch(workspace, _partial_elements(plan, rows, spec), dtype, device)
+    gpu, plan, heads, family, result = builder.gpu, builder.config, builder.heads, builder.family, rows_of(out)
+    if family == "hopper" and not hopper.is_regular(pool, query.latent, query.rope, result):
+        warnings.warn(hopper.IRREGULAR, stacklevel=3)
+        family = "portable"
+    request_rows = heads * step.max_query_len
+    attend, combine, programs, dtype = tuning.decode_config(spec, request_rows, query_dtype, plan, gpu, family)
+    partials = _scratch(workspace, _partial_elements(plan, spec), dtype, device)
     batch = Batch(builder.plan, step.page_table, step.page_table.stride(0), heads, out.shape[0] * heads)
+    output = Output(result, lse, partials, *constants((plan.block_rows, spec.latent_dim)))
     if not batch.total_rows:
         return
-    output = Output(rows_of(out), lse, partials, *constants((rows, spec.latent_dim)))
-    overlap = {"launch_pdl": True} if gpu.overlaps_launches else {}
 
     if isinstance(attend, HopperConfig):
-        if cache not in _descriptors:
-            _descriptors[cache] = hopper.describe_pages(cache.storage, spec.segments, attend.box)
-        hopper.attend(plan.workers, batch, query, pool, output, attend, _descriptors[cache])
-    else:
-        arguments = (*batch, query, pool, output, constants(attend))
-        launch(
-            portable_decode,
-            (plan.workers,),
-            device,
-            *arguments,
-            num_warps=attend.warps,
-            num_stages=attend.stages,
-            **overlap,
+        descriptors = _descriptors.get(cache)
+        if descriptors is None:
+            descriptors = _descriptors[cache] = hopper.describe_pages(cache.storage, spec.segments, attend.box)
+        hopper.attend_and_merge(
+            (plan.workers, programs), batch, query, pool, output, (attend, combine), descriptors, spec
         )
+        return
+    overlap = {"launch_pdl": True} if gpu.overlaps_launches else {}
+    options = {"num_warps": attend.warps, "num_stages": attend.stages, **overlap}
+    launch(portable_decode, (plan.workers,), device, *batch, query, pool, output, constants(attend), **options)
     arguments = (batch.plan, heads, batch.total_rows, output, pool.scale, constants(combine))
-    launch(combine_pieces, (combine.programs, plan.workers), device, *arguments, num_warps=combine.warps, **overlap)
+    launch(portable_combine, (plan.workers, programs), device, *arguments, num_warps=combine.warps, **overlap)
 
 
-def _partial_elements(plan: PlanConfig, rows: int, spec: CacheSpec) -> int:
-    return 2 * plan.workers * (rows * spec.latent_dim + LSE_ROOM.value)
+def _partial_elements(plan: PlanConfig, spec: CacheSpec) -> int:
+    return 2 * plan.workers * (plan.block_rows * spec.latent_dim + LSE_ROOM.value)
 
 
 def _scratch(workspace: torch.Tensor | None, elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -171,6 +168,8 @@ def _check_step(cache: KVCache, step: Step) -> None:
         raise ValueError(f"step was built for {builder.spec}; the cache is {cache.spec}")
     if builder.device != cache.device:
         raise ValueError(f"step was built on {builder.device}; the cache is on {cache.device}")
+    if builder.planned_table != step.page_table.data_ptr():
+        raise ValueError("step is out of date: its builder has since planned another page table")
     if checks.values_wanted(cache.device):
         first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
         checks.within("page_table", step.page_table[first_key < step.kv_lens[:, None]], 0, len(cache.storage) - 1)

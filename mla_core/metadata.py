@@ -48,6 +48,7 @@ class MetadataBuilder:
         # A record for each worker, for each cut, and for each row block once its band is filled up.
         records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
         self.plan = torch.zeros(records, RECORD.value, dtype=torch.int32, device=self.device)
+        self.planned_table = 0  # The address of the latest step's page table.
 
     def build(
         self,
@@ -77,9 +78,11 @@ class MetadataBuilder:
             checks.within("query_starts (bounded by max_tokens)", query_starts, 0, self.max_tokens)
             checks.within("query_starts.diff() (bounded by max_query_len)", query_starts.diff(), 0, max_query_len)
         if self.family != "torch":
-            requests = Requests(kv_lens, query_starts, size, self.heads, self.max_tokens, max_length, int(causal))
+            bounds = (self.max_tokens, min(max_query_len, self.max_tokens), max_length)
+            requests = Requests(kv_lens, query_starts, size, self.heads, *bounds, int(causal))
             grid = (self.config.workers,)
             launch(plan_pieces, grid, self.device, *requests, self.plan, constants(self.config), num_warps=1)
+        self.planned_table = page_table.data_ptr()
         return Step(self, page_table, kv_lens, query_starts, max_query_len, causal)
 
 

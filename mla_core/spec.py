@@ -36,6 +36,13 @@ class CacheSpec:
         if self.layout == "shuffled" and self.page_size % GROUP:
             raise ValueError(f"page_size is {self.page_size}; the shuffled layout needs a multiple of {GROUP}")
 
+    def __hash__(self) -> int:
+        return self._hash  # Every call of an op looks its config up by the spec.
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.page_size, self.latent_dim, self.rope_dim, self.dtype.itemsize))
+
     @property
     def width(self) -> int:
         """Values per token."""

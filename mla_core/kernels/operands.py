@@ -53,14 +53,15 @@ def score_scale(query: Query, pool: Pool) -> tl.tensor:
 
 
 @triton.jit
-def partial_values(out: Output, partial: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return out.partials + partial * (out.block_rows * out.width + LSE_ROOM) + row * out.width
+def partial_values(out: Output, partial: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return out.partials + (partial * (out.block_rows * out.width + LSE_ROOM) + (row * out.width + column))
 
 
 @triton.jit
 def partial_lse(out: Output, partial: tl.tensor, row: tl.tensor) -> tl.tensor:
-    after_values = out.partials + partial * (out.block_rows * out.width + LSE_ROOM) + out.block_rows * out.width
-    return after_values.to(tl.pointer_type(tl.float32)) + row
+    PER_FLOAT: tl.constexpr = 32 // out.partials.dtype.element_ty.primitive_bitwidth
+    VALUES: tl.constexpr = out.block_rows * out.width // PER_FLOAT
+    return out.partials.to(tl.pointer_type(tl.float32)) + (partial * (VALUES + LSE_ROOM // PER_FLOAT) + (VALUES + row))
 
 
 @triton.jit
@@ -85,7 +86,7 @@ def store_values(
     if piece.partial < 0:
         finish_values(out, batch, piece.row + row, column, means.to(tl.float32) * scalar(scale), live)
     else:
-        tl.store(partial_values(out, piece.partial, row) + column, narrow(means, out.partials.dtype.element_ty), live)
+        tl.store(partial_values(out, piece.partial, row, column), narrow(means, out.partials.dtype.element_ty), live)
 
 
 @triton.jit

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+FLOOR = tl.constexpr(-1e30)  # The least reference. It is finite, so that a wholly masked tile gives no NaN.
+
 
 class Softmax(NamedTuple):
     """For each row: the exponent that its weights are relative to, and their sum so far."""
@@ -17,8 +19,8 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def begin(zeros: tl.tensor) -> Softmax:
-    """`zeros` is float32 `[rows]`. The reference is finite, so that a wholly masked tile gives no NaN."""
-    return Softmax(zeros - 1e30, zeros)
+    """`zeros` is float32 `[rows]`."""
+    return Softmax(zeros + FLOOR, zeros)
 
 
 @triton.jit

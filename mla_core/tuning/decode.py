@@ -8,8 +8,8 @@ import torch
 
 from mla_core.checks import FP8
 from mla_core.devices import Device, Family
+from mla_core.kernels.cuts import VECTOR, CombineConfig
 from mla_core.kernels.hopper.decode.shared import HopperConfig
-from mla_core.kernels.portable.combine import CombineConfig
 from mla_core.kernels.portable.decode import PortableConfig
 from mla_core.kernels.portable.plan import PlanConfig
 from mla_core.spec import CacheSpec
@@ -21,7 +21,7 @@ TERMS = {FP8: 1, torch.bfloat16: 2, torch.float16: 3}
 class DecodeConfig(NamedTuple):
     attend: HopperConfig | PortableConfig
     combine: CombineConfig
-    rows: int  # The most that a piece has.
+    programs: int  # Of the merge, for each worker.
     partial_dtype: torch.dtype  # Also that of the weights and the values in their product.
 
 
@@ -38,11 +38,9 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
 def plan_config(spec: CacheSpec, heads: int, device: Device, family: Family) -> PlanConfig:
     if family == "hopper" and not hopper_obstacle(spec, spec.dtype):
         return PlanConfig(device.processors, block_rows=64, start_cost=2)
-    block_rows = max(
-        rows for rows in BLOCK_ROWS if rows == 16 or _portable_bytes(spec, rows, 32) <= device.shared_bytes
-    )
+    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, rows, 32, device))
     # Few rows leave an SM mostly waiting for memory, which a second program fills.
-    resident = 2 if heads <= 32 and 2 * _portable_bytes(spec, 32, 64) <= device.shared_bytes else 1
+    resident = 2 if heads <= 32 and _fits(spec, 32, 64, device, programs=2) else 1
     return PlanConfig(resident * device.processors, block_rows, start_cost=2)
 
 
@@ -52,44 +50,57 @@ def decode_config(
 ) -> DecodeConfig:
     """`request_rows` is heads x the longest query."""
     rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, plan.block_rows))
-    combine = CombineConfig(programs=rows // 16, volume=16384, levels=(plan.workers - 1).bit_length(), warps=8)
     if family == "hopper" and not hopper_obstacle(spec, query_dtype):
-        return DecodeConfig(
-            _hopper(spec, rows, query_dtype), combine, rows, torch.float16 if spec.is_fp8 else spec.dtype
-        )
-    dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), torch.float16)
-    return DecodeConfig(_portable(spec, rows, device), combine, rows, dtype)
+        attend: HopperConfig | PortableConfig = _hopper(spec, request_rows, rows, query_dtype)
+        dtype = torch.float16 if spec.is_fp8 else spec.dtype
+    else:
+        attend = _portable(spec, rows, plan, device)
+        dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), torch.float16)
+    combine = _combine(rows, plan, device)
+    return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.latent_dim / VECTOR.value / combine.vectors), dtype)
 
 
-def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype) -> HopperConfig:
-    box = math.gcd(spec.page_size, 64)
-    if box < 16 or spec.layout == "shuffled":
-        box = 0
-    if not spec.is_fp8:
-        return HopperConfig(False, 64, stages=2, terms=1, box=box, slack=0, value_registers=184, loader_registers=40)
-    terms = TERMS[query_dtype]
-    return HopperConfig(
-        True,
-        rows,
-        stages=5 - terms,
-        terms=terms,
-        box=box,
-        slack=6,
-        value_registers=192 if rows == 64 else 136,
-        loader_registers=24 if rows == 64 else 40,
-        chains=2,
+def _combine(rows: int, plan: PlanConfig, device: Device) -> CombineConfig:
+    """Small programs spread over all SMs. At 64 rows they load twice as much, so that all are resident at once."""
+    levels, warps = (plan.workers - 1).bit_length(), 1 if device.arch.startswith("gfx") else 2
+    vectors, registers = (1024, 128) if rows == 64 else (512, 80)
+    return CombineConfig(max(vectors, 1 << levels), levels, warps, registers)
+
+
+def _hopper(spec: CacheSpec, request_rows: int, rows: int, query_dtype: torch.dtype) -> HopperConfig:
+    shuffled, box = spec.layout == "shuffled", math.gcd(spec.page_size, 64)
+    config = HopperConfig(
+        fp8=spec.is_fp8,
+        shuffled=shuffled and spec.is_fp8,
+        rows=64,
+        terms=1,
+        box=0 if shuffled or box < 16 else box,
+        stages=2,
+        in_flight=1,
+        stagger=request_rows > 128,  # It holds a stage longer, which costs wherever memory is the limit.
+        slack=0,
+        value_registers=184,
+        loader_registers=40,
     )
+    if not spec.is_fp8:
+        return config
+    terms, (values, loader) = TERMS[query_dtype], (192, 24) if rows == 64 else (136, 40)
+    config = config._replace(rows=rows, terms=terms, stages=5 - terms, in_flight=2, stagger=False)
+    return config._replace(slack=6, value_registers=values, loader_registers=loader)
 
 
-def _portable(spec: CacheSpec, rows: int, device: Device) -> PortableConfig:
-    keys = max(keys for keys in (16, 32, 64) if keys == 16 or _portable_bytes(spec, rows, keys) <= device.shared_bytes)
-    return PortableConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2)
+def _portable(spec: CacheSpec, rows: int, plan: PlanConfig, device: Device) -> PortableConfig:
+    most = 32 if spec.is_fp8 else 64  # FP8 keys are widened in registers.
+    keys = max(keys for keys in (16, 32, most) if keys == 16 or _fits(spec, rows, keys, device))
+    shares_sm = plan.workers > device.processors
+    return PortableConfig(rows, keys, warps=4 if rows < 64 and (shares_sm or rows == 16) else 8, stages=2)
 
 
-def _portable_bytes(spec: CacheSpec, rows: int, keys: int) -> int:
-    """Shared memory for the query, the keys and the weights, all 16-bit."""
-    copies = 2 if rows == 64 else 1
-    return 2 * ((rows + copies * keys) * spec.width + rows * keys)
+def _fits(spec: CacheSpec, rows: int, keys: int, device: Device, programs: int = 1) -> bool:
+    """Whether shared memory holds the query, the keys and the weights, all 16-bit."""
+    # At 64 rows, Triton feeds the asynchronous matrix units of SM90 and SM100 from several copies of the keys.
+    copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, 1) if rows == 64 else 1
+    return programs * 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
 
 
 @functools.cache

@@ -36,6 +36,7 @@ class Requests(NamedTuple):
     size: tl.tensor
     heads: tl.tensor
     max_tokens: tl.tensor
+    max_query_len: tl.tensor
     max_length: tl.tensor  # What a row of the page table can hold.
     causal: tl.tensor
 
@@ -66,12 +67,13 @@ def plan_pieces(
     size: tl.tensor,
     heads: tl.tensor,
     max_tokens: tl.tensor,
+    max_query_len: tl.tensor,
     max_length: tl.tensor,
     causal: tl.tensor,
     plan: tl.tensor,
     config: PlanConfig,
 ) -> None:
-    requests = Requests(kv_lens, query_starts, size, heads, max_tokens, max_length, causal)
+    requests = Requests(kv_lens, query_starts, size, heads, max_tokens, max_query_len, max_length, causal)
     worker = tl.program_id(0)
     team_size, line, bands = _form_teams(requests, config)
     teams = config.workers // team_size
@@ -141,7 +143,7 @@ def _form_teams(requests: Requests, config: PlanConfig) -> tuple[tl.tensor, tl.t
         bands += tl.sum(count, 1)
     # A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
     pace = tl.where(sizes == 1, 1.5, 1.0 + 0.1 / sizes)
-    best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / (config.workers // sizes), 0)
+    best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(config.workers // sizes, 1e-9), 0)
     line = tl.sum(tl.where(best, lines, 0)) - config.start_cost  # The last gap starts nothing.
     return tl.sum(tl.where(best, sizes, 0)), line, tl.sum(tl.where(best, bands, 0))
 
@@ -173,12 +175,13 @@ def _bands(request: Request, config: PlanConfig, team_size: tl.tensor) -> tl.ten
 
 @triton.jit
 def _read(requests: Requests, index: tl.tensor) -> Request:
-    """Requests past the last have no rows. Values are clamped to the builder's and the table's bounds."""
+    """Requests past the last have no rows. Values are clamped to the bounds that the host was told."""
     length = tl.load(requests.kv_lens + index, index < requests.size, 0)
     length = tl.minimum(tl.maximum(length, 0), requests.max_length).to(tl.int32)
     row, end = _first_row(requests, index), _first_row(requests, index + 1)
     horizon = tl.where(requests.causal != 0, length + 1 - _first_token(requests, index + 1), length)
-    return Request(row, tl.maximum(end - row, 0), length, horizon, tl.maximum(tl.cdiv(length, TILE), 1))
+    rows = tl.minimum(tl.maximum(end - row, 0), requests.max_query_len * requests.heads)
+    return Request(row, rows, length, horizon, tl.maximum(tl.cdiv(length, TILE), 1))
 
 
 @triton.jit

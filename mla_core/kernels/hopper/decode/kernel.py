@@ -16,7 +16,7 @@ from mla_core.kernels.hopper.decode.scorer import score_tiles
 from mla_core.kernels.hopper.decode.shared import HALF, HopperConfig, allocate
 from mla_core.kernels.hopper.decode.values import sum_values
 from mla_core.kernels.operands import Output, Query
-from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.overlap import await_previous_kernel
 from mla_core.kernels.paging import Pool
 from mla_core.kernels.pieces import Batch
 
@@ -35,18 +35,18 @@ def hopper_decode(
     latent_descriptor: gl.base_value | None,
     rope_descriptor: gl.base_value | None,
 ) -> None:
-    admit_next_kernel()
     batch = Batch(plan, page_table, table_stride, heads, total_rows)
     worker = pieces.read_worker(batch, gl.program_id(0))
-    tiles, weights = allocate(gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
+    descriptors = Descriptors(latent_descriptor, rope_descriptor)
+    q, tiles, weights = allocate(gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
     gl.warp_specialize(
         [
-            (score_tiles, (batch, worker, query, pool, out, tiles, weights, config)),
-            (sum_values, (batch, worker, out, pool.scale, tiles.left, weights, config, 0 * HALF)),
-            (sum_values, (batch, worker, out, pool.scale, tiles.right, weights, config, HALF)),
-            (load_tiles, (batch, worker, pool, Descriptors(latent_descriptor, rope_descriptor), tiles, config)),
+            (score_tiles, (batch, worker, query, pool, out, q, tiles, weights, config)),
+            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.left, weights, config, 0 * HALF)),
+            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.right, weights, config, HALF)),
+            (load_tiles, (batch, worker, pool, descriptors, tiles, config)),
         ],
         [4, 4, 1 if config.box > 0 else 4],
         [config.value_registers, config.value_registers, config.loader_registers],
     )
-    await_previous_kernel()  # Even with no piece: the next kernel takes this one's end to mean that all before it ended.
+    await_previous_kernel()  # Even with no piece: this kernel must not end before the last.

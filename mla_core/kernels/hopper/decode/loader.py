@@ -19,7 +19,7 @@ from mla_core.kernels.hopper.decode.shared import HALF, ROPE, HopperConfig, Tile
 from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.overlap import await_previous_kernel
 from mla_core.kernels.paging import Pool, address, locate_key
-from mla_core.kernels.pieces import TILE, Batch, Worker
+from mla_core.kernels.pieces import TILE, Batch, Piece, Worker
 from mla_core.layouts import Segment
 
 
@@ -41,15 +41,18 @@ def load_tiles(
     batch: Batch, worker: Worker, pool: Pool, descriptors: Descriptors, tiles: Tiles, config: HopperConfig
 ) -> None:
     step = 0
-    if not config.early:
-        await_previous_kernel()
     for record in range(worker.first, worker.last):
         piece = pieces.read_piece(batch, record)
+        if config.box > 0:
+            if step == 0:
+                _prefetch_first_tile(batch, piece, pool, config.box)
         pages = pieces.pages_of(batch, piece)
         for tile in range(piece.begin, piece.end):
+            if step >= config.in_flight:
+                ring.wait_ready(tiles.left.filled, ring.turn_of(step - config.in_flight, config.stages))
             turn = ring.turn_of(step, config.stages)
             if config.box > 0:
-                _copy_tile(pool, descriptors, pages, tile * TILE, piece.length, tiles, turn, config)
+                _copy_tile(pool, descriptors, pages, tile * TILE, piece.length, tiles, turn)
             else:
                 _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn)
             step += 1
@@ -83,21 +86,15 @@ def _copy_tile(
     length: gl.tensor,
     tiles: Tiles,
     turn: Turn,
-    config: HopperConfig,
 ) -> None:
-    BOX: gl.constexpr = config.box
+    BOX: gl.constexpr = descriptors.latent.block_shape[1]
     BYTES: gl.constexpr = TILE * descriptors.latent.dtype.primitive_bitwidth // 8
     boxes = ()
     for first in gl.static_range(0, TILE, BOX):
         live, overhang = start + first < length, _overhang(start + first, length, BOX)
         page, token = locate_key(pool, pages, start + first, live)
-        if config.prefetch:
-            _prefetch(
-                pool, page, token, BOX - overhang, config.prefetch
-            )  # The wait for a free stage hides its trip from memory.
         boxes = boxes + ((page.to(gl.int32), gl.where(live, token, 0) - overhang),)
-    if config.early:
-        await_previous_kernel()
+    await_previous_kernel()
 
     ring.wait_free(tiles.left.emptied, turn)
     filled = tiles.left.filled.index(turn.stage)
@@ -132,36 +129,35 @@ def _copy_boxes(
 
 
 @gluon.jit
-def _prefetch(pool: Pool, page: gl.tensor, token: gl.tensor, count: gl.tensor, MODE: gl.constexpr) -> None:
-    """Asks L2 for `count` tokens. L2 is coherent, so this may come before the previous kernel has finished."""
-    _prefetch_run(address(pool, pool.latent, page, token, 0), count * pool.latent.token_stride, MODE)
-    if pool.latent.token_stride == pool.latent.width:  # The rope parts are not between the latents.
-        _prefetch_run(address(pool, pool.rope, page, token, 0), count * pool.rope.token_stride, MODE)
+def _prefetch_first_tile(batch: Batch, piece: Piece, pool: Pool, BOX: gl.constexpr) -> None:
+    """Into L2, which is coherent: this may overlap the previous kernel, whatever that one writes."""
+    end = gl.minimum((piece.begin + 1) * TILE, piece.length)
+    for start in range(piece.begin * TILE, end, BOX):
+        page, token = locate_key(pool, pieces.pages_of(batch, piece), start, True)
+        keys = gl.minimum(end - start, BOX)
+        _prefetch(address(pool, pool.latent, page, token, 0), keys * pool.latent.token_stride)
+        if pool.latent.token_stride == pool.latent.width:  # The rope parts are not between the latents.
+            _prefetch(address(pool, pool.rope, page, token, 0), keys * pool.rope.token_stride)
 
 
 @gluon.jit
-def _prefetch_run(pointer: gl.tensor, elements: gl.tensor, MODE: gl.constexpr) -> None:
-    size = elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)
-    if MODE == 1:
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=r,l,r", [pointer.to(gl.int64), size], gl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-    else:
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b64 c; createpolicy.fractional.L2::evict_first.b64 c, 1.0; elect.sync _|p, -1; setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, c; }",
-            "=r,l,r", [pointer.to(gl.int64), size], gl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+def _prefetch(pointer: gl.tensor, elements: gl.tensor) -> None:
+    gl.inline_asm_elementwise(
+        "{ .reg .pred one; elect.sync _|one, -1; @one cp.async.bulk.prefetch.L2.global [$1], $2; }", "=r,l,r",
+        [pointer.to(gl.int64), elements * (pointer.dtype.element_ty.primitive_bitwidth // 8)],
+        gl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @gluon.jit
 def _gather_tile(pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn) -> None:
     """16 bytes at a time through the address formula, so for any layout and page size."""
     CHUNK: gl.constexpr = pool.latent.chunk
+    # Neighbouring lanes copy neighbouring bytes: along a row, or across the keys of a shuffled group.
     if pool.latent.chunk_stride == CHUNK:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [8, 4], [4, 1], [1, 0])
     else:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [1, 0])
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [0, 1])
     position = start + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None]
     live = position < length
     keys = Keys(*locate_key(pool, pages, position, live), live)

@@ -13,12 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from mla_core.kernels import masks, operands, pieces, softmax
 from mla_core.kernels.hopper import ring
+from mla_core.kernels.hopper.compat import sync_partition
 from mla_core.kernels.hopper.decode.loader import key_positions
-from mla_core.kernels.hopper.decode.query import QueryTiles, allocate_query, load_query
-from mla_core.kernels.hopper.decode.shared import ROWS, Half, HopperConfig, Tiles, Weights
+from mla_core.kernels.hopper.decode.query import copy_query
+from mla_core.kernels.hopper.decode.shared import ROWS, Half, HopperConfig, QueryTiles, Tiles, Weights
 from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.operands import Output, Query
-from mla_core.kernels.overlap import await_previous_kernel
+from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.paging import Pool
 from mla_core.kernels.pieces import TILE, Batch, Worker
 
@@ -30,24 +31,28 @@ def score_tiles(
     query: Query,
     pool: Pool,
     out: Output,
+    q: QueryTiles,
     tiles: Tiles,
     weights: Weights,
     config: HopperConfig,
 ) -> None:
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32 if config.fp8 else 16])
-    row, key = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
-    q = allocate_query(tiles.ropes.dtype, config.terms)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    row, key = gl.arange(0, ROWS, BY_ROW), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
     step = 0
     for record in range(worker.first, worker.last):
         piece = pieces.read_piece(batch, record)
-        await_previous_kernel()
-        scale = operands.score_scale(query, pool)
-        load_query(batch, piece, query, q, config)
-        if config.terms > 1:
-            scale *= q.factors.load(gl.SliceLayout(1, SCORES))
         visible = masks.visible_keys(piece.length, piece.horizon, (piece.row + row) // batch.heads)
         seen_by_all = masks.visible_keys(piece.length, piece.horizon, piece.row // batch.heads)
-        state = softmax.begin(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES)))
+        if config.terms == 1:
+            copy_query(batch, piece, query, q)
+            scale = operands.score_scale(query, pool)
+        else:
+            await_previous_kernel()
+            mbarrier.wait(q.split, (record - worker.first) & 1)
+            scale = operands.score_scale(query, pool) * q.factors.load(BY_ROW)
+
+        state = softmax.begin(gl.zeros([ROWS], gl.float32, BY_ROW))
         for tile in range(piece.begin, piece.end):
             turn = ring.turn_of(step, config.stages)
             scores = _multiply(q, tile >> 31, tiles, turn, SCORES, config)
@@ -55,14 +60,17 @@ def score_tiles(
                 mbarrier.arrive(weights.multiplied.index(turn.stage))
             if (tile + 1) * TILE > seen_by_all:
                 scores = masks.hide(scores, key_positions(tile * TILE, key, piece.length, config.box), visible)
-            state, values, decay = softmax.update(state, scores, scale, config.slack)
-            weights.matrices.index(turn.stage).store(values.to(weights.matrices.dtype))
+            state, matrix, decay = softmax.update(state, scores, scale, config.slack)
+            weights.matrices.index(turn.stage).store(matrix.to(weights.matrices.dtype))
             weights.decays.index(turn.stage).store(decay)
-            weights.norms.index(turn.stage).store(softmax.normaliser(state.total))
+            if tile + 1 == piece.end:
+                weights.norms.index(turn.stage).store(softmax.normaliser(state.total))
             fence_async_shared()
             ring.signal(weights.scored, turn)
             step += 1
         operands.store_lse(out, piece, row, softmax.log2_sum(state))
+    # Only now: admitted earlier, the merge's programs would crowd onto the first SMs to finish.
+    admit_next_kernel()
 
 
 @gluon.jit
@@ -70,23 +78,18 @@ def _multiply(
     q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperConfig
 ) -> gl.tensor:
     """`zero` is 0, but ptxas cannot tell, or it would keep all of the query's wgmma descriptors in registers."""
-    zeros = gl.zeros([ROWS, TILE], gl.float32, SCORES)
-    left = _accumulate(q.left, zero, _await_keys(tiles.left, turn, config), zeros, False)
-    right = _await_keys(tiles.right, turn, config)
-    if config.chains == 2:
+    nothing = gl.zeros([ROWS, TILE], gl.float32, SCORES)
+    left = _accumulate(q.left, zero, _await_keys(tiles.left, turn, config), nothing, False)
+    latents, ropes = _await_keys(tiles.right, turn, config), tiles.ropes.index(turn.stage)
+    if config.fp8:
         # An FP8 wgmma keeps only about 14 bits of its accumulator: two short sums lose half as much as one long.
-        right = _accumulate(
-            q.right, zero, right, _accumulate(q.rope, zero, tiles.ropes.index(turn.stage), zeros, False), True
-        )
+        right = _accumulate(q.right, zero, latents, _accumulate(q.rope, zero, ropes, nothing, False), True)
         left, right = warpgroup_mma_wait(0, deps=[left, right])
         scores = left + right
     else:
-        scores = _accumulate(
-            q.rope, zero, tiles.ropes.index(turn.stage), _accumulate(q.right, zero, right, left, True), True
-        )
+        scores = _accumulate(q.rope, zero, ropes, _accumulate(q.right, zero, latents, left, True), True)
         scores = warpgroup_mma_wait(0, deps=[scores])
-        if not config.fp8:
-            ring.sync_partition()  # The weights overwrite the rope tile, which every warp reads.
+        sync_partition()  # The weights will overwrite the rope tile, which every warp reads.
     return scores
 
 

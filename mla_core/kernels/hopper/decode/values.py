@@ -13,9 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from mla_core.kernels import operands, pieces
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import reinterpret, sync_partition
-from mla_core.kernels.hopper.decode.shared import HALF, ROWS, Half, HopperConfig, Weights
+from mla_core.kernels.hopper.decode.query import split_query
+from mla_core.kernels.hopper.decode.shared import HALF, ROWS, Half, HopperConfig, QueryTiles, Weights, key_layout
+from mla_core.kernels.hopper.registers import decay_rows
 from mla_core.kernels.hopper.ring import Turn
-from mla_core.kernels.operands import Output
+from mla_core.kernels.operands import Output, Query
 from mla_core.kernels.pieces import TILE, Batch, Piece, Worker
 
 PAIRS = gl.constexpr(64)  # Pairs of FP8 columns in the M side of one wgmma.
@@ -26,8 +28,10 @@ KEYS = gl.constexpr(32)  # Keys whose values are widened at a time; a whole tile
 def sum_values(
     batch: Batch,
     worker: Worker,
+    query: Query,
     out: Output,
     scale: gl.tensor,
+    q: QueryTiles,
     half: Half,
     weights: Weights,
     config: HopperConfig,
@@ -36,6 +40,8 @@ def sum_values(
     step = 0
     for record in range(worker.first, worker.last):
         piece = pieces.read_piece(batch, record)
+        if config.terms > 1:
+            split_query(batch, piece, query, q, COLUMN // HALF * config.rows // 2, config.rows // 2)
         if config.fp8:
             sums = _zeros_fp8(config.rows)
         else:
@@ -44,9 +50,9 @@ def sum_values(
         for current in range(step, last + 1):
             turn = ring.turn_of(current, config.stages)
             if config.fp8:
-                sums = _add_tile_fp8(sums, half, weights, turn)
+                sums = _add_tile_fp8(sums, half, weights, turn, config)
             else:
-                sums = _add_tile(sums, half, weights, turn, current, last, config, COLUMN)
+                sums = _add_tile(sums, half, weights, turn, config.stagger and COLUMN > 0 and current < last, config)
             if current < last:
                 ring.signal(half.emptied, turn)
 
@@ -64,30 +70,21 @@ def sum_values(
 
 @gluon.jit
 def _add_tile(
-    sums: gl.tensor,
-    half: Half,
-    weights: Weights,
-    turn: Turn,
-    current: gl.tensor,
-    last: gl.tensor,
-    config: HopperConfig,
-    COLUMN: gl.constexpr,
+    sums: gl.tensor, half: Half, weights: Weights, turn: Turn, stagger: gl.tensor, config: HopperConfig
 ) -> gl.tensor:
     ring.wait_ready(weights.scored, turn)
-    matrix = weights.matrices.index(turn.stage)
-    if config.held:
-        matrix = matrix.load(gl.DotOperandLayout(0, sums.type.layout, 2))
-    sums *= weights.decays.index(turn.stage).load(gl.SliceLayout(1, sums.type.layout))[:, None]
-    if config.stagger and COLUMN > 0:
-        if current < last:
-            ring.wait_ready(weights.multiplied, ring.turn_of(current + 1, config.stages))
-    sums = warpgroup_mma(matrix, half.latents.index(turn.stage), sums, is_async=True)
-    return warpgroup_mma_wait(0, deps=[sums])
+    matrix = weights.matrices.index(turn.stage).load(gl.DotOperandLayout(0, sums.type.layout, 2))
+    decay = weights.decays.index(turn.stage).load(gl.SliceLayout(1, sums.type.layout))
+    sums = decay_rows(sums, decay)
+    if stagger:
+        ring.wait_ready(weights.multiplied, ring.next_turn(turn, config.stages))
+    return warpgroup_mma_wait(0, deps=[warpgroup_mma(matrix, half.latents.index(turn.stage), sums, is_async=True)])
 
 
 @gluon.jit
 def _means(sums: gl.tensor, norms: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor) -> gl.tuple:
     norm = norms.load(gl.SliceLayout(1, sums.type.layout))
+    staging = reinterpret(staging, staging.dtype, [ROWS, HALF], gl.NVMMASharedLayout(128, 16))
     sync_partition()
     staging.store((sums * norm[:, None]).to(staging.dtype))
     sync_partition()
@@ -102,41 +99,50 @@ def _zeros_fp8(N: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _add_tile_fp8(sums: gl.tuple, half: Half, weights: Weights, turn: Turn) -> gl.tuple:
+def _add_tile_fp8(sums: gl.tuple, half: Half, weights: Weights, turn: Turn, config: HopperConfig) -> gl.tuple:
     """The weights stay float16, so the values are widened, and only a wgmma's A side can come from registers."""
     N: gl.constexpr = sums[0].shape[1]
     LAYOUT: gl.constexpr = sums[0].type.layout
-    pairs = reinterpret(half.latents.index(turn.stage), gl.float16, [TILE, HALF // 2], gl.NVMMASharedLayout(128, 16))
+    pairs = reinterpret(
+        half.latents.index(turn.stage), gl.float16, [2, TILE, PAIRS], key_layout(PAIRS, 16, config.shuffled)
+    )
     values = weights.matrices.index(turn.stage).slice(0, N, 0)
     early, late = values.slice(0, KEYS, 1).permute((1, 0)), values.slice(KEYS, KEYS, 1).permute((1, 0))
     decays = weights.decays.index(turn.stage).slice(0, N)
     a, b, c, d = sums
 
     ring.wait_ready(half.filled, turn)
-    even, odd = _widen(pairs, 0, 0, LAYOUT)
+    first, second = _load_strip(pairs.index(0), LAYOUT)
+    even, odd = _widen(first)
     ring.wait_ready(weights.scored, turn)
     if gl.min(decays.load(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))), 0) < 1:
         decay = decays.load(gl.SliceLayout(0, LAYOUT))[None, :]
         a, b, c, d = a * decay, b * decay, c * decay, d * decay
     # Each pair of products runs while the values of the next are widened.
     a, b = warpgroup_mma(even, early, a, is_async=True), warpgroup_mma(odd, early, b, is_async=True)
-    even, odd = _widen(pairs, 0, PAIRS, LAYOUT)
+    even, odd = _widen(second)
+    a, b = warpgroup_mma(even, late, a, is_async=True), warpgroup_mma(odd, late, b, is_async=True)
+    first, second = _load_strip(pairs.index(1), LAYOUT)
+    c, d = warpgroup_mma_wait(2, deps=[c, d])
+    even, odd = _widen(first)
     c, d = warpgroup_mma(even, early, c, is_async=True), warpgroup_mma(odd, early, d, is_async=True)
     a, b = warpgroup_mma_wait(2, deps=[a, b])
-    even, odd = _widen(pairs, KEYS, 0, LAYOUT)
-    a, b = warpgroup_mma(even, late, a, is_async=True), warpgroup_mma(odd, late, b, is_async=True)
-    c, d = warpgroup_mma_wait(2, deps=[c, d])
-    even, odd = _widen(pairs, KEYS, PAIRS, LAYOUT)
+    even, odd = _widen(second)
     c, d = warpgroup_mma(even, late, c, is_async=True), warpgroup_mma(odd, late, d, is_async=True)
     return warpgroup_mma_wait(0, deps=[a, b, c, d])
 
 
 @gluon.jit
-def _widen(
-    pairs: gl.shared_memory_descriptor, KEY: gl.constexpr, PAIR: gl.constexpr, LAYOUT: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """`[columns, keys]` of the even and the odd columns. ldmatrix cannot transpose bytes, but pairs of them it can."""
-    packed = pairs.slice(PAIR, PAIRS, 1).slice(KEY, KEYS, 0).permute((1, 0)).load(gl.DotOperandLayout(0, LAYOUT, 2))
+def _load_strip(pairs: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """`[pairs, keys]` for the early and the late keys. ldmatrix cannot transpose bytes, but pairs of them it can."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
+    early, late = pairs.permute((1, 0)).load(OPERAND).reshape([PAIRS, 2, KEYS]).permute((0, 2, 1)).split()
+    return gl.convert_layout(early, OPERAND, assert_trivial=True), gl.convert_layout(late, OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _widen(packed: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The even and the odd columns, as float16."""
     return gl.inline_asm_elementwise(
         "{ .reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $2, 0, 0x3120; mov.b32 {even, odd}, t;"
         " cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }",
