@@ -5,6 +5,7 @@ MODEL ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 INSTALLED := $(VENV)/.installed
 # The environment itself has Triton 3.8, which vLLM pins.
 OTHER_TRITONS := $(VENV)/triton-3.6 $(VENV)/triton-3.9
@@ -18,14 +19,15 @@ demo: $(INSTALLED)
 	$(BIN)/python -m ci.demo $(if $(MODEL),"$(MODEL)")
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
+# These start their engines side by side themselves.
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -m slow tests/vllm_plugin
 
 test-compile: $(INSTALLED) $(OTHER_TRITONS)
-	$(BIN)/pytest -m slow --ignore tests/vllm_plugin
-	set -e; for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(BIN)/pytest tests/test_*compile*.py; done
+	$(PYTEST) -m slow --ignore tests/vllm_plugin
+	set -e; for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(PYTEST) tests/test_compile.py; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
