@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from mla_core import checks, devices
 from mla_core.kernels import tiles
 from mla_core.kernels.hopper.prefill import HALF, ROWS, HopperConfig, hopper_prefill
-from mla_core.kernels.launch import constants, launch
+from mla_core.kernels.launch import Launcher, constants, launch
 from mla_core.kernels.portable.prefill import portable_prefill
 from mla_core.kernels.rows import rows_of
 from mla_core.reference import prefill as twin
@@ -21,6 +22,11 @@ from mla_core.store import check_writable
 from mla_core.tuning import prefill as tuning
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 384, 256
+_NOT_FOR_HOPPER = (
+    "prefill runs the slower portable kernel: the Hopper kernel needs key widths that are multiples of 32, up to 256, "
+    "a value width of 64, 128 or 256, and tensors that start at a multiple of 16 bytes, with strides that are "
+    "positive multiples of 16 elements and below 2^31"
+)
 
 
 def prefill(
@@ -66,17 +72,20 @@ def prefill(
     tokens, heads, width = q.shape
     requests, widths = query_starts.shape[0] - 1, (width, own.shape[2], v.shape[2])
     lse = q.new_empty((tokens, heads), dtype=torch.float32)
-    batch = tiles.Batch(
-        query_starts, key_starts, requests, tokens, heads, int(causal), tuning.cached_keys(width, v.shape[2])
-    )
+    cached_keys = tuning.cached_keys(width, v.shape[2])
+    batch = tiles.Batch(query_starts, key_starts, requests, tokens, heads, int(causal), cached_keys)
     common = (rows_of(out), lse, scale * math.log2(math.e), *batch)
-    hopper = tuning.hopper(*widths) if family == "hopper" and all(map(_suits_tma, (q, own, rope, v))) else None
+    hopper = None
+    if family == "hopper" and lse.numel() and v.numel():  # TMA cannot describe an empty tensor.
+        hopper = tuning.hopper(*widths) if all(map(_is_regular, (q, own, rope, v, out))) else None
+        if hopper is None:
+            warnings.warn(_NOT_FOR_HOPPER, stacklevel=2)
     if hopper:
-        tickets = tiles.tile_count(tokens, requests, heads, ROWS.value)
-        drawn = q.new_zeros(1, dtype=torch.int32)
+        tickets, drawn = tiles.tile_count(tokens, requests, heads, ROWS.value), q.new_zeros(1, dtype=torch.int32)
         operands = (*_descriptors(q, own, rope, v, hopper), *common, tickets, drawn, constants(hopper))
-        launch(hopper_prefill, (min(tickets, device.processors),), q.device, *operands, num_warps=4, maxnreg=168)
-    elif tokens and heads:
+        with Launcher(q.device, (hopper, widths, q.dtype, out.dtype, query_starts.dtype, key_starts.dtype)) as start:
+            start(hopper_prefill, (device.processors, 1, 1), operands, num_warps=4, maxnreg=168)
+    elif lse.numel():
         config = tuning.portable(device, *widths)
         grid = (tiles.tile_count(tokens, requests, heads, config.rows),)
         inputs = (rows_of(q), rows_of(own), None if rope is None else rows_of(rope), rows_of(v))
@@ -137,11 +146,11 @@ def _check_starts(
         checks.within("key_starts.diff()", key_starts.diff(), 0, len(v))
 
 
-def _suits_tma(tensor: torch.Tensor | None) -> bool:
-    """Whether every row starts at its own multiple of 16 bytes."""
-    if tensor is None:
-        return True
-    return tensor.numel() > 0 and tensor.data_ptr() % 16 == 0 and all(s > 0 and s % 8 == 0 for s in _strides(tensor))
+def _is_regular(tensor: torch.Tensor | None) -> bool:
+    """Whether TMA takes it, and Triton compiles the same kernel for it as for any other."""
+    return tensor is None or (
+        tensor.data_ptr() % 16 == 0 and all(0 < s < 2**31 and s % 16 == 0 for s in _strides(tensor))
+    )
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int]:

@@ -142,6 +142,12 @@ def test_short_extends_are_absorbed_and_long_ones_expanded(heads):
     assert not any(absorbed(query_len, prefix_len) for query_len in (512, 8192) for prefix_len in (0, 32768))
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_rule_picks_the_path_that_was_faster_on_an_h100(heads):
+    choices = [mla.decode_is_cheaper(mla.CacheSpec(), new, 32768 - new, heads=heads) for new in (128, 192, 256, 320)]
+    assert choices == [True, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

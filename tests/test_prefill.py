@@ -1,4 +1,5 @@
 import random
+import warnings
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -73,6 +74,7 @@ def test_twin_equals_torch_attention(device):
     torch.testing.assert_close(twin.prefill(*case, scale=SCALE)[0][:9], want.transpose(0, 1), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:prefill runs the slower")
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("widths", (GEOMETRIES | UNUSUAL).values(), ids=GEOMETRIES | UNUSUAL)
 def test_ragged_batch(device, widths, causal):
@@ -128,11 +130,23 @@ def test_peaked_scores(device):
     torch.testing.assert_close(lse, want_lse, atol=1e-3, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:prefill runs the slower")
 def test_unaligned_and_expanded_views(device):
     case = make([(40, 50)], device, pair=False)
     q = case.q.new_empty(42, 2, 195)[..., 3:].copy_(case.q)
     assert_matches(case._replace(q=q))
     assert_matches(case._replace(k=case.k[:, :1].expand_as(case.k)))
+
+
+@pytest.mark.hopper
+def test_only_unusual_shapes_leave_the_hopper_kernel(device, monkeypatch):
+    monkeypatch.setenv("MLA_KERNELS", "auto")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "prefill runs the slower")
+        for widths in GEOMETRIES.values():
+            run(make([(4, 4)], device, widths=widths))
+    with pytest.warns(UserWarning, match="prefill runs the slower portable kernel"):
+        run(make([(4, 4)], device, widths=UNUSUAL["odd"]))
 
 
 def test_nothing_to_do(device):

@@ -61,21 +61,22 @@ def splits(device: Device, heads: int, query_lens: list[int], keys: int) -> int:
     return min(range(1, MAX_SPLITS + 1), key=cost) if tiles < 4 * device.processors else 1
 
 
-# Rates on an H100, per microsecond. `mla-core bench extend` times both paths on each side of the break-even.
-DECODE_FLOPS, PREFILL_FLOPS, PROJECTION_FLOPS, GATHER_BYTES = 600e6, 680e6, 620e6, 2.5e6
+# Rates on an H100, per microsecond. `mla-core bench extend-paths` times both paths on each side of the break-even.
+DECODE_FLOPS, PREFILL_FLOPS, PROJECTION_FLOPS, MEMORY_BYTES = 675e6, 680e6, 600e6, 2.5e6
 EXTEND_START = 30.0
 
 
 def absorbed_time(spec: CacheSpec, query_len: int, prefix_len: int, heads: int) -> float:
     """Of `decode`. Both paths project the new tokens at the same cost, which is left out."""
     pairs = query_len * (prefix_len + query_len / 2)
-    return 2 * heads * pairs * (spec.width + spec.latent_dim) / DECODE_FLOPS
+    attend = 2 * heads * pairs * (spec.width + spec.latent_dim) / DECODE_FLOPS
+    return attend + 3 * 2 * query_len * heads * spec.latent_dim / MEMORY_BYTES  # Its wider rows, about three times.
 
 
 def expanded_time(spec: CacheSpec, query_len: int, prefix_len: int, heads: int, head_width: int) -> float:
     """Of `extend`, where a latent expands to `head_width` columns of key and value for each head."""
     pairs = triton.cdiv(query_len, 128) * 128 * (prefix_len + query_len / 2)
     attend = 2 * heads * pairs * (head_width + spec.rope_dim) / PREFILL_FLOPS
-    gather = prefix_len * spec.width * (spec.dtype.itemsize + 2) / GATHER_BYTES
+    gather = prefix_len * spec.width * (spec.dtype.itemsize + 2) / MEMORY_BYTES
     project = 2 * prefix_len * heads * head_width * spec.latent_dim / PROJECTION_FLOPS
     return attend + gather + project + EXTEND_START * (prefix_len > 0)
