@@ -16,6 +16,11 @@ def visible_keys(length: tl.tensor, horizon: tl.tensor, token: tl.tensor) -> tl.
 
 
 @triton.jit
-def hide(scores: tl.tensor, position: tl.tensor, visible: tl.tensor) -> tl.tensor:
-    """Masks `[rows, keys]` scores. It selects, because a hidden score may be NaN."""
-    return tl.where(position[None, :] < visible[:, None], scores, float("-inf"))
+def hide(scores: tl.tensor, column: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Keeps the columns from `begin` up to `end`, which broadcast against the `[rows, keys]` scores.
+
+    It selects, because a hidden score may be NaN. In a matrix unit's layout only bits 1 and 2 of a column differ
+    between threads: moved to the other side of the comparison, they leave constants in place of registers.
+    """
+    fixed, own = (column & ~6)[None, :], (column & 6)[None, :]
+    return tl.where((fixed >= begin - own) & (fixed < end - own), scores, float("-inf"))

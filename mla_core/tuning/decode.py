@@ -51,42 +51,43 @@ def decode_config(
     """`request_rows` is heads x the longest query."""
     rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, plan.block_rows))
     if family == "hopper" and not hopper_obstacle(spec, query_dtype):
-        attend: HopperConfig | PortableConfig = _hopper(spec, request_rows, rows, query_dtype)
+        attend: HopperConfig | PortableConfig = _hopper(spec, rows, query_dtype)
         dtype = torch.float16 if spec.is_fp8 else spec.dtype
     else:
         attend = _portable(spec, rows, plan, device)
         dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), torch.float16)
-    combine = _combine(rows, plan, device)
+    combine = _combine(rows, plan)
     return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.latent_dim / VECTOR.value / combine.vectors), dtype)
 
 
-def _combine(rows: int, plan: PlanConfig, device: Device) -> CombineConfig:
-    """Small programs spread over all SMs. At 64 rows they load twice as much, so that all are resident at once."""
-    levels, warps = (plan.workers - 1).bit_length(), 1 if device.arch.startswith("gfx") else 2
-    vectors, registers = (1024, 128) if rows == 64 else (512, 80)
-    return CombineConfig(max(vectors, 1 << levels), levels, warps, registers)
+def _combine(rows: int, plan: PlanConfig) -> CombineConfig:
+    """Small programs spread over all SMs. At 64 rows a thread loads twice as much, so that all fit at once."""
+    levels = (plan.workers - 1).bit_length()
+    warps, registers = (1, 128) if rows == 64 else (2, 80)
+    return CombineConfig(max(512, 1 << levels), levels, warps, registers)
 
 
-def _hopper(spec: CacheSpec, request_rows: int, rows: int, query_dtype: torch.dtype) -> HopperConfig:
-    shuffled, box = spec.layout == "shuffled", math.gcd(spec.page_size, 64)
-    config = HopperConfig(
-        fp8=spec.is_fp8,
-        shuffled=shuffled and spec.is_fp8,
-        rows=64,
-        terms=1,
-        box=0 if shuffled or box < 16 else box,
-        stages=2,
-        in_flight=1,
-        stagger=request_rows > 128,  # It holds a stage longer, which costs wherever memory is the limit.
-        slack=0,
-        value_registers=184,
-        loader_registers=40,
-    )
+def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype) -> HopperConfig:
+    box = math.gcd(spec.page_size, 64)
+    if box < 16 or spec.layout == "shuffled":
+        box = 0
     if not spec.is_fp8:
-        return config
+        return HopperConfig(
+            fp8=False,
+            rows=64,
+            terms=1,
+            box=box,
+            stages=2,
+            in_flight=1,
+            slack=3,
+            value_registers=184,
+            loader_registers=40,
+        )
     terms, (values, loader) = TERMS[query_dtype], (192, 24) if rows == 64 else (136, 40)
-    config = config._replace(rows=rows, terms=terms, stages=5 - terms, in_flight=2, stagger=False)
-    return config._replace(slack=6, value_registers=values, loader_registers=loader)
+    stages = 5 - terms  # A term takes as much shared memory as a tile.
+    return HopperConfig(
+        True, rows, terms, box, stages, in_flight=2, slack=6, value_registers=values, loader_registers=loader
+    )
 
 
 def _portable(spec: CacheSpec, rows: int, plan: PlanConfig, device: Device) -> PortableConfig:

@@ -25,11 +25,6 @@ def turn_of(step: gl.tensor, STAGES: gl.constexpr) -> Turn:
 
 
 @gluon.jit
-def next_turn(turn: Turn, STAGES: gl.constexpr) -> Turn:
-    return turn_of(turn.phase * STAGES + turn.stage + 1, STAGES)
-
-
-@gluon.jit
 def tiles(
     dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:

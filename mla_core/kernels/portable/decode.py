@@ -68,7 +68,7 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
         scores = tl.zeros([config.rows, config.keys], tl.float32)
         if pool.rope.width > 0:
             scores = dot(q_rope, _load_keys(pool, pool.rope, page, token, live, dtype).T, scores)
-        scores = masks.hide(dot(q_latent, latents.T, scores), start + key, visible)
+        scores = masks.hide(dot(q_latent, latents.T, scores), key, 0, (visible - start)[:, None])
         state, weights, decay = softmax.update(state, scores, scale)
         acc = dot(narrow(weights, dtype), latents, acc * decay[:, None])
 

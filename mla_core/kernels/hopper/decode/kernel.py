@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from mla_core.kernels import pieces
 from mla_core.kernels.hopper.decode.loader import Descriptors, load_tiles
 from mla_core.kernels.hopper.decode.scorer import score_tiles
-from mla_core.kernels.hopper.decode.shared import HALF, HopperConfig, allocate
+from mla_core.kernels.hopper.decode.shared import HopperConfig, allocate
 from mla_core.kernels.hopper.decode.values import sum_values
 from mla_core.kernels.operands import Output, Query
 from mla_core.kernels.overlap import await_previous_kernel
@@ -42,8 +42,8 @@ def hopper_decode(
     gl.warp_specialize(
         [
             (score_tiles, (batch, worker, query, pool, out, q, tiles, weights, config)),
-            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.left, weights, config, 0 * HALF)),
-            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.right, weights, config, HALF)),
+            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.left, weights, config, gl.constexpr(0))),
+            (sum_values, (batch, worker, query, out, pool.scale, q, tiles.right, weights, config, gl.constexpr(1))),
             (load_tiles, (batch, worker, pool, descriptors, tiles, config)),
         ],
         [4, 4, 1 if config.box > 0 else 4],

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from mla_core.kernels import pieces
+from mla_core.kernels import masks, pieces
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import copy_async, reinterpret, tma_load
 from mla_core.kernels.hopper.decode.shared import HALF, ROPE, HopperConfig, Tiles
@@ -54,18 +54,19 @@ def load_tiles(
             if config.box > 0:
                 _copy_tile(pool, descriptors, pages, tile * TILE, piece.length, tiles, turn)
             else:
-                _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn)
+                _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn, config.ca)
             step += 1
 
 
 @gluon.jit
-def key_positions(start: gl.tensor, key: gl.tensor, length: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
-    """The position in its request of each key of a loaded tile; `length`, which nobody sees, for filler."""
-    position = start + key
+def hide_keys(scores: gl.tensor, key: gl.tensor, length: gl.tensor, visible: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+    """Masks the scores of a tile as it was loaded. `length` and each row's `visible` count from the tile's start."""
+    begin, end = 0, visible[:, None]
     if BOX > 0:
-        overhang = _overhang(start + key // BOX * BOX, length, BOX)
-        position = gl.where(key % BOX < overhang, length, position - overhang)
-    return position
+        box = (key & -BOX)[None, :]
+        overhang = _overhang(box, length, BOX)
+        begin, end = box + overhang, end + overhang
+    return masks.hide(scores, key, begin, end)
 
 
 @gluon.jit
@@ -150,12 +151,16 @@ def _prefetch(pointer: gl.tensor, elements: gl.tensor) -> None:
 
 
 @gluon.jit
-def _gather_tile(pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn) -> None:
+def _gather_tile(
+    pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn, CA: gl.constexpr
+) -> None:
     """16 bytes at a time through the address formula, so for any layout and page size."""
     CHUNK: gl.constexpr = pool.latent.chunk
     # Neighbouring lanes copy neighbouring bytes: along a row, or across the keys of a shuffled group.
     if pool.latent.chunk_stride == CHUNK:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [8, 4], [4, 1], [1, 0])
+    elif CA:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK // 2], [16, 2], [4, 1], [1, 0])
     else:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [0, 1])
     position = start + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None]

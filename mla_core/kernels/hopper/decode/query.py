@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from mla_core.kernels.hopper.compat import copy_async, sync_partition
-from mla_core.kernels.hopper.decode.shared import HALF, ROPE, ROWS, QueryTiles
+from mla_core.kernels.hopper.decode.shared import HALF, ROPE, ROWS, WHOLE_ROWS, QueryTiles
 from mla_core.kernels.operands import Query, query_addresses
 from mla_core.kernels.overlap import await_previous_kernel
 from mla_core.kernels.pieces import Batch, Piece
@@ -19,7 +19,7 @@ def copy_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> 
     CHUNK: gl.constexpr = 128 // target.left.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [CHUNK // 2, 64 // CHUNK], [4, 1], [1, 0])
     POINTER: gl.constexpr = gl.pointer_type(target.left.dtype)
-    left, rope, live = _addresses(batch, piece, query, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), LAYOUT)
+    left, rope, live = _addresses(batch, piece, query, 0, ROWS, LAYOUT)
     await_previous_kernel()
     copy_async(target.left.index(0), left.to(POINTER), live)
     copy_async(target.right.index(0), (left + HALF).to(POINTER), live)
@@ -39,8 +39,7 @@ def split_query(
     A term holds 4 bits of the significand and leaves the rest to the next: two for bfloat16, three for float16.
     The value warpgroups do this, half of the rows each: between pieces they have the registers to load them at once.
     """
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    left, rope, live = _addresses(batch, piece, query, FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT)), LAYOUT)
+    left, rope, live = _addresses(batch, piece, query, FIRST, COUNT, WHOLE_ROWS)
     await_previous_kernel()
     left, right, rope = gl.load(left, live, 0.0), gl.load(left + HALF, live, 0.0), gl.load(rope, live, 0.0)
     largest = gl.maximum(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), gl.max(gl.abs(rope), 1))
@@ -69,9 +68,10 @@ def _store_terms(terms: gl.shared_memory_descriptor, FIRST: gl.constexpr, scaled
 
 @gluon.jit
 def _addresses(
-    batch: Batch, piece: Piece, query: Query, row: gl.tensor, LAYOUT: gl.constexpr
+    batch: Batch, piece: Piece, query: Query, FIRST: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Of the left half and of the rope part, and which rows exist."""
+    row = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
     latent, rope = query_addresses(query, batch, piece.row + row)
     left = latent + gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))[None, :]
     return left, rope + gl.arange(0, ROPE, gl.SliceLayout(0, LAYOUT))[None, :], (row < piece.rows)[:, None]

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from mla_core.kernels import masks, operands, pieces, softmax
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import sync_partition
-from mla_core.kernels.hopper.decode.loader import key_positions
+from mla_core.kernels.hopper.decode.loader import hide_keys
 from mla_core.kernels.hopper.decode.query import copy_query
 from mla_core.kernels.hopper.decode.shared import ROWS, Half, HopperConfig, QueryTiles, Tiles, Weights
 from mla_core.kernels.hopper.ring import Turn
@@ -56,10 +56,8 @@ def score_tiles(
         for tile in range(piece.begin, piece.end):
             turn = ring.turn_of(step, config.stages)
             scores = _multiply(q, tile >> 31, tiles, turn, SCORES, config)
-            if config.stagger:
-                mbarrier.arrive(weights.multiplied.index(turn.stage))
             if (tile + 1) * TILE > seen_by_all:
-                scores = masks.hide(scores, key_positions(tile * TILE, key, piece.length, config.box), visible)
+                scores = hide_keys(scores, key, piece.length - tile * TILE, visible - tile * TILE, config.box)
             state, matrix, decay = softmax.update(state, scores, scale, config.slack)
             weights.matrices.index(turn.stage).store(matrix.to(weights.matrices.dtype))
             weights.decays.index(turn.stage).store(decay)

@@ -8,27 +8,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mla_core.kernels.hopper import ring
-from mla_core.kernels.hopper.compat import reinterpret
 from mla_core.kernels.pieces import TILE
 
 ROWS = gl.constexpr(64)  # The M side of a wgmma.
 HALF = gl.constexpr(256)  # Latent columns for each value warpgroup.
 ROPE = gl.constexpr(64)
+WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-bit values, 128 bytes at a time.
 
 
 class HopperConfig(NamedTuple):
     fp8: bool
-    shuffled: bool
     rows: int  # The most that a piece can have. Only the FP8 value product gets cheaper with fewer.
     terms: int  # How many FP8 matrices add up to a 16-bit query over an FP8 cache; otherwise 1.
     box: int  # Keys for each TMA copy; 0 to gather with cp.async.
     stages: int
     in_flight: int  # Tiles on their way at once. More only lengthen the queues that every other load waits in.
-    stagger: bool  # Whether the right half's values wait, to fill the tensor cores during the next softmax.
     slack: int  # See `softmax.update`.
     value_registers: int
     loader_registers: int
-    ropelinear: int = 1
+    ca: int = 0
 
 
 class Half(NamedTuple):
@@ -61,29 +59,16 @@ class Weights(NamedTuple):
     matrices: gl.shared_memory_descriptor
     decays: gl.shared_memory_descriptor
     norms: gl.shared_memory_descriptor  # Only with a piece's last tile.
-    multiplied: gl.shared_memory_descriptor  # The softmax has begun,
-    scored: gl.shared_memory_descriptor  # and ended.
-
-
-@gluon.constexpr_function
-def key_layout(columns: int, bits: int, shuffled: bool) -> gl.NVMMASharedLayout | gl.SharedLinearLayout:
-    """Swizzled rows; or, for shuffled pages, wgmma's unswizzled form, in which keys take turns as they do there."""
-    if not shuffled:
-        return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits)
-    along, chunk = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)], (128 // bits).bit_length() - 1
-    return gl.SharedLinearLayout(along[:chunk] + [[1 << bit, 0] for bit in range(6)] + along[chunk:], alignment=1024)
+    scored: gl.shared_memory_descriptor
 
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, config: HopperConfig) -> tuple[QueryTiles, Tiles, Weights]:
     STAGES: gl.constexpr = config.stages
-    tiles = Tiles(_half(dtype, config), _half(dtype, config), _keys(dtype, ROPE, config))
-    if config.fp8:
-        matrices = ring.tiles(gl.float16, STAGES, ROWS, TILE)
-    else:  # There is no room left, but the weights are the size of the rope tile, which is dead by then.
-        matrices = reinterpret(tiles.ropes, dtype, [STAGES, ROWS, TILE], gl.NVMMASharedLayout(128, 16))
-    decays, norms = ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS)
-    weights = Weights(matrices, decays, norms, ring.barriers(STAGES), ring.barriers(STAGES))
+    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(dtype, STAGES, TILE, ROPE))
+    # A 16-bit cache leaves no room for the weights, but they are the size of the rope tile, which is dead by then.
+    matrices = ring.tiles(gl.float16, STAGES, ROWS, TILE) if config.fp8 else tiles.ropes
+    weights = Weights(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
     return _query(dtype, config.terms), tiles, weights
 
 
@@ -97,12 +82,5 @@ def _query(dtype: gl.constexpr, TERMS: gl.constexpr) -> QueryTiles:
 @gluon.jit
 def _half(dtype: gl.constexpr, config: HopperConfig) -> Half:
     FILLERS: gl.constexpr = 1 if config.box > 0 else 128  # Each thread of a gather arrives for its own copies.
-    return Half(_keys(dtype, HALF, config), ring.barriers(config.stages, FILLERS), ring.barriers(config.stages))
-
-
-@gluon.jit
-def _keys(dtype: gl.constexpr, COLUMNS: gl.constexpr, config: HopperConfig) -> gl.shared_memory_descriptor:
-    LAYOUT: gl.constexpr = key_layout(
-        COLUMNS, dtype.primitive_bitwidth, config.shuffled and (COLUMNS > 64 or config.ropelinear)
-    )
-    return gl.allocate_shared_memory(dtype, [config.stages, TILE, COLUMNS], LAYOUT)
+    latents = ring.tiles(dtype, config.stages, TILE, HALF)
+    return Half(latents, ring.barriers(config.stages, FILLERS), ring.barriers(config.stages))
