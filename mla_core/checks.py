@@ -30,9 +30,7 @@ def tensor(
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        size != wanted for size, wanted in zip(sizes, shape, strict=True) if not isinstance(wanted, str)
-    ):
+    if not _fits(sizes, shape):
         raise ValueError(f"{name} has shape {list(sizes)}; it must be [{', '.join(map(str, shape))}]")
     if value.stride(-1) != 1 and sizes[-1] > 1 and value.numel():
         raise ValueError(f"{name} has strides {value.stride()}; its last stride must be 1")
@@ -91,6 +89,13 @@ def within(name: str, values: torch.Tensor, least: int, most: int) -> None:
     outside = values[(values < least) | (values > most)]
     if len(outside):
         raise ValueError(f"{name} holds {int(outside[0])}; each must be from {least} to {most}")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    for size, wanted in zip(sizes, shape, strict=False):  # A plain loop: every op runs this several times.
+        if size != wanted and not isinstance(wanted, str):
+            return False
+    return len(sizes) == len(shape)
 
 
 def _either(options: Collection[object]) -> str:

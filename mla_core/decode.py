@@ -77,7 +77,9 @@ def decode(
     _check_step(cache, step)
     query = _query(q, cache, step, checks.positive("scale", scale), q_scale)
     first = q if isinstance(q, torch.Tensor) else q[0]
-    shape = (*first.shape[:2], cache.spec.latent_dim)
+    shape = (first.shape[0], step.builder.heads, cache.spec.latent_dim)
+    if checks.values_wanted(cache.device):
+        _check_values(cache, step, shape[0])
     if out is None:
         out = first.new_empty(shape, dtype=torch.bfloat16 if first.dtype == FP8 else None)
     else:
@@ -170,9 +172,12 @@ def _check_step(cache: KVCache, step: Step) -> None:
         raise ValueError(f"step was built on {builder.device}; the cache is on {cache.device}")
     if builder.planned_table != step.page_table.data_ptr():
         raise ValueError("step is out of date: its builder has since planned another page table")
-    if checks.values_wanted(cache.device):
-        first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
-        checks.within("page_table", step.page_table[first_key < step.kv_lens[:, None]], 0, len(cache.storage) - 1)
+
+
+def _check_values(cache: KVCache, step: Step, tokens: int) -> None:
+    first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
+    checks.within("page_table", step.page_table[first_key < step.kv_lens[:, None]], 0, len(cache.storage) - 1)
+    checks.within("query_starts (bounded by q's tokens)", step.query_starts, 0, tokens)
 
 
 def _query(q: Queries, cache: KVCache, step: Step, scale: float, q_scale: Scale | None) -> Query:
@@ -193,6 +198,4 @@ def _query(q: Queries, cache: KVCache, step: Step, scale: float, q_scale: Scale 
         raise ValueError(f"q has {tokens} tokens; the builder's max_tokens is {step.builder.max_tokens}")
     if q_scale is not None and first.dtype != FP8:
         raise ValueError(f"q_scale is given, but q has dtype {first.dtype}; only a {FP8} query has a scale")
-    if checks.values_wanted(device):
-        checks.within("query_starts (bounded by q's tokens)", step.query_starts, 0, tokens)
     return Query(latent, rope, rope_start, 1.0 if q_scale is None else checks.scale("q_scale", q_scale, device), scale)

@@ -23,7 +23,7 @@ class Launcher:
     Launches of one kernel with equal `variant` must have equal dtypes, alignments, constants, grid and options.
     """
 
-    def __init__(self, device: torch.device, variant: Hashable) -> None:
+    def __init__(self, device: torch.device, variant: tuple[Any, ...]) -> None:
         self._guard = torch.cuda.device(device.index if device.type == "cuda" else -1)
         self._index = device.index
         self._runners = _runners.setdefault((device, variant), {})

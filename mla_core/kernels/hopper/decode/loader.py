@@ -90,7 +90,7 @@ def _copy_tile(
 ) -> None:
     BOX: gl.constexpr = descriptors.latent.block_shape[1]
     BYTES: gl.constexpr = TILE * descriptors.latent.dtype.primitive_bitwidth // 8
-    boxes = ()
+    boxes: gl.tuple = ()
     for first in gl.static_range(0, TILE, BOX):
         live, overhang = start + first < length, _overhang(start + first, length, BOX)
         page, token = locate_key(pool, pages, start + first, live)
@@ -165,7 +165,8 @@ def _gather_tile(
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [0, 1])
     position = start + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None]
     live = position < length
-    keys = Keys(*locate_key(pool, pages, position, live), live)
+    page, token = locate_key(pool, pages, position, live)
+    keys = Keys(page, token, live)
     await_previous_kernel()
 
     ring.wait_free(tiles.left.emptied, turn)
