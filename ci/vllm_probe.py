@@ -25,7 +25,7 @@ class Probe:
             "heads": {layer.impl.num_heads for layer in layers},
             "page_sizes": {layer.kv_cache.shape[1] for layer in layers},
             "key_scales": {float(layer._k_scale) for layer in layers},
-            "fp8_query": {layer.impl.supports_quant_query_input for layer in layers},
+            "fp8_query": {getattr(layer.impl, "query_dtype", None) == torch.float8_e4m3fn for layer in layers},
             "graphs": config.compilation_config.cudagraph_mode.name,
             "compilation": config.compilation_config.mode.name,
             "async_scheduling": config.scheduler_config.async_scheduling,

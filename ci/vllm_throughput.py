@@ -89,7 +89,7 @@ def time_batch(llm: Any, requests: int, length: int) -> Timing:
 
 def measure(engine: Engine, folder: Path, all_started: Any, turn: Any) -> dict[str, Timing]:
     try:
-        vllm_engine.enter(folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        vllm_engine.enter(folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
         tokens = max(requests * (length + 2 * DECODE_STEPS + 128) for requests, length in TRAFFIC.values())
         llm = vllm_engine.start(
             write_config(engine.heads, folder),
@@ -104,6 +104,7 @@ def measure(engine: Engine, folder: Path, all_started: Any, turn: Any) -> dict[s
             compilation_config={"cudagraph_capture_sizes": [1, 64]},
             worker_extension_cls="ci.vllm_probe.Probe",
         )
+        time_batch(llm, 1, STEP_TOKENS + 256)  # Compiles what vLLM leaves to the first request.
         llm.collective_rpc("release_memory")
     except BaseException:
         all_started.abort()
@@ -112,7 +113,9 @@ def measure(engine: Engine, folder: Path, all_started: Any, turn: Any) -> dict[s
     with turn:
         timings = {name: [time_batch(llm, *batch) for _ in range(ROUNDS)] for name, batch in TRAFFIC.items()}
         llm.collective_rpc("release_memory")
+        print(engine, timings, flush=True)
     all_started.wait(START_SECONDS)  # Shutting down would disturb the next one's turn.
+    llm.llm_engine.engine_core.shutdown()
     return {name: Timing(min(t for t, _ in runs), max(rate for _, rate in runs)) for name, runs in timings.items()}
 
 

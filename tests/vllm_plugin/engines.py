@@ -74,6 +74,7 @@ def stock(checkpoint):
 class Outcome:
     facts: dict
     completions: list = field(default_factory=list)
+    early_kernels: dict = field(default_factory=dict)
     late_kernels: dict = field(default_factory=dict)
     trace: dict = field(default_factory=dict)
     accepted_drafts: list = field(default_factory=list)
@@ -128,7 +129,9 @@ def run(engine, model, folder):
     completions = vllm_engine.generate(llm, first)
     ask("execute_dummy_batch")  # What an idle data-parallel rank runs. The cached prefixes must survive it.
     completions += vllm_engine.generate(llm, second)
-    outcome = Outcome(ask("describe"), completions, ask("compiled_kernels") - compiled, replayed_lengths=lengths)
+    outcome = Outcome(
+        ask("describe"), completions, compiled, ask("compiled_kernels") - compiled, replayed_lengths=lengths
+    )
 
     if "speculative_config" in options:
         metrics = {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()}

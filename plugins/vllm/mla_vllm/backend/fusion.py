@@ -51,17 +51,24 @@ class FusedAttention(MLAAttention):
         **kwargs: Any,
     ) -> torch.Tensor:
         """Runs inside vLLM's attention op, the last reader of `q` and `k_pe`, so it may rotate them in place."""
-        if attn_metadata is not None:  # Without it nothing attends, and there may be no cache yet.
-            mla.update_cache_(
-                self.impl.cache(kv_cache, self._k_scale),
-                get_forward_context().slot_mapping[self.layer_name][: len(q)],
-                latent,
-                k_pe.squeeze(1),
-                q[..., self.qk_nope_head_dim :],
-                rotary=mla.Rotary(self.rope.cos_sin_cache, style="neox" if self.rope.is_neox_style else "gptj"),
-                positions=mqa_q_prepared,
+        if attn_metadata is None:  # Nothing attends, and there may be no cache yet.
+            return super().forward_impl(q, latent, k_pe, kv_cache, None, **kwargs)
+        cache, positions, k_rope = self.impl.cache(kv_cache, self._k_scale), mqa_q_prepared, k_pe.squeeze(1)
+        slots = get_forward_context().slot_mapping[self.layer_name]
+        decodes, prepared = attn_metadata.num_decode_tokens, None
+        if decodes and self.impl.query_dtype == torch.float8_e4m3fn:  # The same launch can quantise the query.
+            absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False)
+            keys = slots[:decodes], latent[:decodes], k_rope[:decodes]
+            prepared = mla.update_cache(
+                cache, *keys, *absorbed, rotary=self.rotary(), positions=positions[:decodes], q_scale=self._q_scale
             )
-        return super().forward_impl(q, latent, k_pe, kv_cache, attn_metadata, **kwargs)
+        if prepared is None or attn_metadata.num_prefills:
+            q_rope = q[..., self.qk_nope_head_dim :]
+            mla.update_cache_(cache, slots[: len(q)], latent, k_rope, q_rope, rotary=self.rotary(), positions=positions)
+        return super().forward_impl(q, latent, k_pe, kv_cache, attn_metadata, mqa_q_prepared=prepared, **kwargs)
+
+    def rotary(self) -> mla.Rotary:
+        return mla.Rotary(self.rope.cos_sin_cache, style="neox" if self.rope.is_neox_style else "gptj")
 
 
 @functools.cache
@@ -82,3 +89,4 @@ def _fuse(outer: Any, name: str, inner: Any) -> None:
     ):
         outer.__class__, inner.__class__ = FusedWrapper, FusedAttention
         outer.rotary_emb, inner.rope, inner.inbox = None, rope, []
+        inner.impl.supports_quant_query_input = False  # `forward_impl` quantises it, not vLLM.

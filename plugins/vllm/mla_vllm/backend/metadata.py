@@ -20,6 +20,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 import mla_core as mla
 from mla_vllm import NAME
 from mla_vllm.backend import warm_up
+from mla_vllm.backend.fusion import FusedAttention
 
 logger = init_logger("vllm.mla_core")  # vLLM prints only the loggers under its own name.
 
@@ -67,6 +68,8 @@ class Builder(MLACommonMetadataBuilder):
         self._report(layer.impl.query_dtype)
         if device.type != "cpu":  # The interpreter compiles nothing.
             warm_up.decode(layer, self.planner, self.reorder_batch_threshold)
+            if isinstance(layer, FusedAttention):
+                warm_up.store(layer, self.spec)
             if self.our_prefill or self.spec.layout != "plain":
                 warm_up.prefill(layer, self.spec)
 

@@ -13,11 +13,20 @@ def decode(layer: Any, planner: mla.MetadataBuilder, longest_query: int) -> None
     zeros = functools.partial(torch.zeros, dtype=torch.int32, device=planner.device)
     cache = mla.KVCache.allocate(planner.spec, pages=1, device=planner.device, scale=layer._k_scale)
     q = zeros(1, planner.heads, planner.spec.width, dtype=layer.impl.query_dtype)
-    if not layer.impl.supports_quant_query_input:  # vLLM concatenates a query only to quantise it.
+    if q.dtype != torch.float8_e4m3fn:  # A query is concatenated only to be quantised.
         q = q.split([planner.spec.latent_dim, planner.spec.rope_dim], -1)
     for doublings in range(longest_query.bit_length()):
         step = planner.build(zeros(1, 16), zeros(1), zeros(2), max_query_len=1 << doublings)
         layer.impl.decode(q, cache, step, layer._q_scale)
+
+
+def store(layer: Any, spec: mla.CacheSpec) -> None:
+    """With an FP8 query, only prefills rotate in place."""
+    impl, slots = layer.impl, torch.zeros(1, dtype=torch.int64, device=layer.impl.device)
+    zeros = functools.partial(torch.zeros, dtype=impl.dtype, device=impl.device)
+    cache = mla.KVCache.allocate(spec, pages=1, device=impl.device, scale=layer._k_scale)
+    latent, k_rope, q_rope = zeros(1, spec.latent_dim), zeros(1, spec.rope_dim), zeros(1, impl.num_heads, spec.rope_dim)
+    mla.update_cache_(cache, slots, latent, k_rope, q_rope, rotary=layer.rotary(), positions=slots)
 
 
 def prefill(layer: Any, spec: mla.CacheSpec) -> None:
