@@ -91,10 +91,10 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype) -> HopperConfi
 
 
 def _portable(spec: CacheSpec, rows: int, plan: PlanConfig, device: Device) -> PortableConfig:
-    most = 32 if spec.is_fp8 else 64  # FP8 keys are widened in registers.
-    keys = max(keys for keys in (16, 32, most) if keys == 16 or _fits(spec, rows, keys, device))
-    shares_sm = plan.workers > device.processors
-    return PortableConfig(rows, keys, warps=4 if rows < 64 and (shares_sm or rows == 16) else 8, stages=2)
+    paired = plan.workers > device.processors and rows < 64  # Two programs share an SM's registers.
+    sizes = (16, 32) if paired and spec.is_fp8 else (16, 32, 64)  # FP8 keys are widened in registers.
+    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device))
+    return PortableConfig(rows, keys, warps=4 if paired or (not device.is_nvidia and rows < 64) else 8, stages=2)
 
 
 def _fits(spec: CacheSpec, rows: int, keys: int, device: Device, programs: int = 1) -> bool:
