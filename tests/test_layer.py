@@ -282,6 +282,13 @@ def assert_mixed_equals_alone(layer, bound):
         assert relative_error(got, Server(layer).serve(prompt, [cached, len(prompt)])[cached:]) < bound
 
 
+@pytest.mark.parametrize("requests", [0, 2])
+def test_a_step_with_no_tokens(device, requests):
+    server = Server(mla.MLAAttention(SMALL, checkpoint(SMALL), device=device))
+    step = server.layer.plan(server.builder, server.table[:requests], [0] * requests, [5] * requests)
+    assert server.layer(hidden_states(0).to(device, torch.bfloat16), server.cache, step).shape == (0, 64)
+
+
 def decode_inputs(server, lengths):
     """What a device-side step needs for one new token of each request; a length of 0 is padding."""
     kv_lens = torch.tensor(lengths, device=server.device)
