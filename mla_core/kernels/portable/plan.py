@@ -143,7 +143,8 @@ def _form_teams(requests: Requests, config: PlanConfig) -> tuple[tl.tensor, tl.t
         bands += tl.sum(count, 1)
     # A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
     pace = tl.where(sizes == 1, 1.5, 1.0 + 0.1 / sizes)
-    best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(config.workers // sizes, 1e-9), 0)
+    teams = tl.full([], config.workers, tl.int32) // sizes
+    best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(teams, 1e-9), 0)
     line = tl.sum(tl.where(best, lines, 0)) - config.start_cost  # The last gap starts nothing.
     return tl.sum(tl.where(best, sizes, 0)), line, tl.sum(tl.where(best, bands, 0))
 
