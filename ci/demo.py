@@ -55,7 +55,7 @@ def main() -> int:
         try:
             transformers.AutoConfig.from_pretrained(model)
         except (OSError, ValueError) as error:
-            parser.error(f"cannot load {model}: {error}")
+            parser.error(f"{model} is neither a checkpoint folder nor a model that can be fetched ({error})")
     with tempfile.TemporaryDirectory() as folder:
         model = model or checkpoints.deepseek(Path(folder, "model"))
         return 0 if demonstrate(model, Path(folder, "vllm.log"), Console(highlight=False)) else 1

@@ -54,9 +54,10 @@ class Engine:
 ENGINES = {
     "plain": Engine("deepseek", LAZY_CACHE),
     "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
-    "ragged-mtp": Engine("mtp", {"speculative_config": MTP | {"enable_adaptive_verification": True}}),
+    "ragged-mtp": Engine("mtp", OUR_PREFILL | {"speculative_config": MTP | {"enable_adaptive_verification": True}}),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
-    "fp8-query": Engine("scales", OUR_PREFILL, {"MLA_FP8_QUERY": "ON"}),
+    # Only on a GPU can vLLM's own prefill read an FP8 prefix.
+    "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, {"MLA_FP8_QUERY": "ON"}),
     "huge-pages-unfused": Engine("12-heads", {"block_size": 10000}, fused=False),
     "connector": Engine("12-heads", {"enable_prefix_caching": False}, TWINS, connector=True),
     "two-ranks": Engine("12-heads", {"tensor_parallel_size": 2}, TWINS),

@@ -81,9 +81,9 @@ def with_fp8_keys(model):
 FACTS = {
     "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
     "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}, "compilation": "VLLM_COMPILE"},
-    "ragged-mtp": {"graphs": "FULL_AND_PIECEWISE"},
+    "ragged-mtp": {"graphs": "FULL_AND_PIECEWISE", "prefill_backends": {"MLA_CORE"}},
     "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
-    "fp8-query": {"fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
+    "fp8-query": {"fp8_query": {True}, "prefill_backends": {"FLASH_ATTN" if ON_GPU else "MLA_CORE"}},
     "huge-pages-unfused": {"page_sizes": {10000}, "layers": {"MLAAttention"}, "heads": {12}},
     "connector": {"layers": {"FusedAttention"}},
     "two-ranks": {"heads": {6}},

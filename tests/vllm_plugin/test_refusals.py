@@ -55,7 +55,7 @@ def reasons_for_what_needs_gpus(model, log):
     """These options would be dropped, or fail for other reasons, before a CPU engine met the backend."""
     vllm_engine.enter(log, {})
     from vllm import EngineArgs
-    from vllm.config import set_current_vllm_config
+    from vllm.config import CUDAGraphMode, set_current_vllm_config
     from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper as Wrapper
     from vllm.platforms.interface import DeviceCapability
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -72,7 +72,10 @@ def reasons_for_what_needs_gpus(model, log):
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True
     found = {name: reasons(**{name: True}) for name in ("use_dcp", "use_pcp", "use_sparse", "use_non_causal")}
     found["plain"] = reasons(use_kv_connector=True)
-    os.environ.update(SEGMENTED)
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    os.environ["MLA_KERNELS"] = "torch"
+    found["twins"] = reasons()
+    os.environ.update(SEGMENTED, MLA_KERNELS="auto")
     found["compile pass"] = reasons()
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
     Wrapper.register_oot(type("Other", (Wrapper,), {}), name=Wrapper.__name__)
@@ -82,6 +85,7 @@ def reasons_for_what_needs_gpus(model, log):
 def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
     assert pool.submit(reasons_for_what_needs_gpus, checkpoint("deepseek"), tmp_path / "log").result() == {
         "plain": [],
+        "twins": ["MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"],
         "use_dcp": ["DCP not supported: drop --decode-context-parallel-size"],
         "use_pcp": ["PCP not supported: drop --prefill-context-parallel-size"],
         "use_sparse": ["sparse not supported: drop --attention-backend MLA_CORE"],

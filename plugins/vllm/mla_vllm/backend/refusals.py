@@ -45,6 +45,8 @@ def page_multiple() -> int:
 def refusals(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
     yield from _page_size(config)
     yield from _dtypes(dtype, cache_dtype)
+    if settings.kernels() == "torch" and config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"
     if (layout := settings.cache_layout()) != "plain":
         for reader, way_out in _readers_of_rows(config):
             yield f"MLA_CACHE_LAYOUT is {layout}, but {reader} plain pages: unset MLA_CACHE_LAYOUT{way_out}"
