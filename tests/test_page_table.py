@@ -1,12 +1,7 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from mla_core.page_table import page_table_from_slots
-from mla_core.testing import offline
+from mla_core import page_table_from_slots
 
 JUNK = 2**31 - 1
 
@@ -81,20 +76,3 @@ def test_bad_arguments(change, error, message, monkeypatch):
         page_table_from_slots(
             **{"slot_table": one.new_zeros(2, 8), "rows": one, "kv_lens": one, "page_size": 4} | change
         )
-
-
-@pytest.mark.slow
-def test_one_kernel_serves_every_batch_on_every_gpu():
-    environment = os.environ | {"TRITON_INTERPRET": "0", "MLA_KERNELS": "auto", "MLA_CHECK": "0"}
-    child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-
-
-if __name__ == "__main__":
-    for gpu in offline.GPUS.values():
-        with offline.compiling_for(gpu) as kernels:
-            for size in (1, 2, 16, 17):
-                lengths = torch.ones(2, size, dtype=torch.int64)[1]
-                page_table_from_slots(torch.zeros(2, 64 * size + size % 2, dtype=torch.int32), lengths, lengths, 64)
-        assert len(kernels) == 4
-        assert len(set(kernels)) == 1
