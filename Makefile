@@ -9,11 +9,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 INSTALLED := $(VENV)/.installed
 # The environment itself has Triton 3.8, which vLLM pins.
 OTHER_TRITONS := $(VENV)/triton-3.6 $(VENV)/triton-3.9
+# The two engines pin different versions of torch.
+SGLANG_VENV := $(VENV)/sglang
 
 # Every engine process imports vLLM, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines test-compile lint bench-vllm clean
+.PHONY: demo test test-engines test-sglang test-compile lint bench-vllm clean
 
 demo: $(INSTALLED)
 	$(BIN)/python -m ci.demo $(if $(MODEL),"$(MODEL)")
@@ -25,8 +27,11 @@ test: $(INSTALLED)
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -m slow tests/vllm_plugin
 
+test-sglang: $(SGLANG_VENV)/.installed
+	$(SGLANG_VENV)/bin/pytest -m slow tests/sglang_plugin
+
 test-compile: $(INSTALLED) $(OTHER_TRITONS)
-	$(PYTEST) -m slow --ignore tests/vllm_plugin
+	$(PYTEST) -m slow --ignore tests/vllm_plugin --ignore tests/sglang_plugin
 	set -e; for triton in $(abspath $(OTHER_TRITONS)); do PYTHONPATH=$$triton $(PYTEST) tests/test_compile.py; done
 
 lint: $(INSTALLED)
@@ -47,6 +52,13 @@ $(BIN)/uv:
 $(INSTALLED): pyproject.toml ci/vllm_cpu/pyproject.toml | $(BIN)/uv
 	@echo "Installing vLLM and its dependencies into $(VENV) (about 9 GB)"
 	$(INSTALL) --editable ".[plot,vllm]" --editable ci/vllm_cpu --group dev
+	@touch $@
+
+$(SGLANG_VENV)/.installed: pyproject.toml ci/sglang_cpu/pyproject.toml ci/sglang_cpu/requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable . --editable ci/sglang_cpu \
+		--requirements ci/sglang_cpu/requirements.txt pytest
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps sglang==1.0.1
 	@touch $@
 
 $(VENV)/triton-%: | $(BIN)/uv

@@ -1,0 +1,30 @@
+"""SGLang's own CPU mode needs a CPU build of its kernel package; an out-of-tree platform does not."""
+
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuSRTPlatform
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import PlatformCapabilities
+
+
+class InterpreterPlatform(CpuSRTPlatform):
+    _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities()
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def supports_speculative_algorithm(self, algorithm: Any) -> bool:
+        return True
+
+    def init_backend(self) -> None:
+        from sglang.kernels.ops.speculative import cache_locs, spec_tree
+        from sglang.srt.distributed.parallel_state import GroupCoordinator
+
+        cache_locs._is_xpu = spec_tree._is_xpu = True  # Selects the Triton versions of the drafter's kernels.
+        # Data-parallel attention reaches these through operators that are registered for accelerators alone.
+        GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+        GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+        torch.cuda.synchronize = lambda device=None: None  # A drafter calls it on any device.
+        vars(torch.cuda)["Stream"] = torch.cpu.Stream  # Kimi K3 makes some on any device.

@@ -1,0 +1,86 @@
+"""Runs inside SGLang's workers and lists what they do, so that a test can tell which paths it met."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.managers import scheduler
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+from sglang.srt.plugins.hook_registry import HookRegistry
+from triton.runtime.autotuner import Autotuner
+
+import mla_sglang
+
+
+def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
+    @functools.cache
+    def note(event: str) -> None:
+        with events.open("a") as file:
+            print(event, file=file)
+
+    def watch(owner: Any, method: str, describe: Callable[..., list[str]]) -> None:
+        original = getattr(owner, method)
+
+        def watched(*args: Any, **options: Any) -> Any:
+            for event in describe(*args, **options):
+                note(event)
+            return original(*args, **options)
+
+        setattr(owner, method, watched)
+
+    def once_up(worker: Any) -> list[str]:
+        for graphs in (PrefillCudaGraphRunner, DecodeCudaGraphRunner, *DecodeCudaGraphRunner.__subclasses__()):
+            watch(graphs, "execute", lambda runner, *_, **__: [f"replay {type(runner).__name__}"])
+        modules = [f"module {name}" for name in sys.modules if name.startswith(("mla_core", "mla_sglang."))]
+        return [*modules, *(f"hook {name}" for name in HookRegistry._patched)]
+
+    @functools.cache
+    def watch_backend() -> list[str]:
+        """From the first backend on, since a graph's replay runs none of these."""
+        from mla_sglang.backend import attention
+
+        _expand_sooner(attention)
+        watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
+        watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
+        watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
+        watch(attention.Backend, "cache", _settings)
+        return []
+
+    watch(Autotuner, "run", _keep_one_config)
+    watch(mla_sglang, "_check_version", watch_backend)  # The last call before the plugin imports its backend.
+    watch(ModelRunner, "forward", lambda _, batch, *__, **___: [f"mode {batch.forward_mode.name}"])
+    watch(scheduler.Scheduler, "run_event_loop", once_up)
+    watch(scheduler.Scheduler, "event_loop_overlap", lambda worker: ["overlap scheduler"])
+    scheduler.run_scheduler_process(*args, **options)
+
+
+def _keep_one_config(kernel: Any, *args: Any, **options: Any) -> list[str]:
+    """Tuning SGLang's own kernels takes minutes on a GPU, and fails without one."""
+    kernel.configs = [min(kernel.configs, key=lambda config: config.num_warps != 4)]
+    return []
+
+
+def _expand_sooner(attention: Any) -> None:
+    """Moves the break-evens down to where short prompts fall on both sides of them."""
+    attention.mla.decode_is_cheaper = lambda spec, query_len, prefix_len, **sizes: query_len < 100
+    attention.GRAPH_WORK = 16 * 128 * 128
+
+
+def _path(name: str, backend: Any) -> list[str]:
+    lens = backend.forward_metadata.host_lens
+    return [f"{name} {'decode' if lens is None else 'extend' if any(lens[1]) else 'prefill'}"]
+
+
+def _settings(backend: Any, layer: Any) -> list[str]:
+    spec = backend.spec
+    scaled = layer.k_scale_float not in (None, 1.0)
+    return [
+        f"{spec.layout} pages of {spec.page_size}",
+        f"{backend.heads} heads",
+        *["scaled FP8 cache" if scaled else "FP8 cache"] * spec.is_fp8,
+        *["FP8 query"] * backend.fp8_query,
+    ]

@@ -1,0 +1,55 @@
+"""The SGLang plugin. Every SGLang process loads it, so it registers a name, patches nothing and imports no kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+NAME = "mla_core"
+SGLANG_VERSION = "1.0.1"
+
+# Steps in which SGLang settles its arguments, and the function of `arguments` that runs before each.
+ARGUMENT_STEPS = {
+    "handle_model_specific_adjustments": "check_model",
+    "disable_prefill_cuda_graph_for_deepseek_trtllm_mla": "choose_page_size",  # Other backends have chosen theirs.
+    "validate_deepep_v2_dispatch_token_budget": "check_options",  # The last step that takes a hook.
+}
+
+
+def register() -> None:
+    """The entry point: makes mla_core the name of an attention backend."""
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    add_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(_create_backend)
+    for step, function in ARGUMENT_STEPS.items():
+        register_resolution_hook(step)(functools.partial(_before_step, function))
+
+
+def _create_backend(runner: Any) -> Any:
+    _check_version()
+    from mla_sglang.backend.attention import Backend
+
+    return Backend(runner)
+
+
+def _before_step(function: str, args: Any, step: Callable[[Any], None]) -> None:
+    phases = ("", "prefill_", "decode_", "speculative_draft_")
+    if any(getattr(args, f"{phase}attention_backend") == NAME for phase in phases):
+        _check_version()
+        from mla_sglang import arguments
+
+        getattr(arguments, function)(args)
+    step(args)
+
+
+def _check_version() -> None:
+    """The backend depends on private names, which any release may change."""
+    from sglang import __version__
+
+    if __version__.partition("+")[0] != SGLANG_VERSION:
+        raise ImportError(
+            f"{NAME} needs SGLang {SGLANG_VERSION}, and this is {__version__}: "
+            f"install sglang=={SGLANG_VERSION} or drop the flag"
+        )

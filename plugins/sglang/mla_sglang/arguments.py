@@ -1,0 +1,125 @@
+"""The default page size, and what stops start-up. Each refusal gives the reason and the way out."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.environ import envs
+
+from mla_core import settings
+from mla_sglang import NAME
+
+DEFAULT_PAGE_SIZE = 64
+
+# These reach the cache only through SGLang's shared MLA layer. Other models mask, scale or store in ways of their own.
+MODELS = frozenset(
+    {
+        "DeepseekV2ForCausalLM",
+        "DeepseekV3ForCausalLM",
+        "DeepseekV3ForCausalLMNextN",
+        "Glm4MoeLiteForCausalLM",
+        "KimiK3LinearForCausalLM",
+        "KimiLinearForCausalLM",
+    }
+)
+
+# Each must keep its neutral value: the backend either lacks the feature or has never been run with it.
+UNSUPPORTED = {
+    "attn_cp_size": 1,
+    "cuda_graph_persistence": None,
+    "dcp_size": 1,
+    "disaggregation_mode": "null",
+    "dllm_algorithm": None,
+    "enable_amd_monokernel": False,
+    "enable_flexkv": False,
+    "enable_kv_cache_sharding": False,
+    "enable_lmcache": False,
+    "enable_lora": False,
+    "enable_multi_layer_eagle": False,
+    "enable_nvidia_megakernel": False,
+    "enable_page_major_kv_layout": False,
+    "enable_prefill_cp": False,
+    "enable_torch_compile": False,
+    "enable_two_batch_overlap": False,
+    "enable_unified_cache_external_linker": False,
+    "enable_unified_memory": False,
+    "kv_canary": "none",
+    "prefill_only_disable_kv_cache": False,
+    "speculative_adaptive": False,
+    "speculative_draft_window_size": None,
+    "training_free_loop": None,
+}
+
+
+def choose_page_size(args: Any) -> None:
+    flag, variable = resolved_view(args).page_size, settings.page_size()
+    if flag is None:
+        declare_resolution(args, NAME, page_size=variable or DEFAULT_PAGE_SIZE)
+    elif variable and variable != flag:
+        refuse([f"MLA_PAGE_SIZE is {variable}, but --page-size is {flag}: give only one of them"])
+
+
+def check_model(args: Any) -> None:
+    refuse(model_refusals(model_config_of(args)))
+
+
+def check_options(args: Any) -> None:
+    view = resolved_view(args)
+    settings.fp8_query()  # A mistyped value fails here, before any weights are read.
+    refuse([*_features(view), *_other_backends(view), *_layout(view)])
+
+
+def refuse(reasons: Iterable[str]) -> None:
+    if reasons := list(reasons):
+        raise ValueError(f"{NAME} cannot start. " + "; ".join(reasons))
+
+
+def model_refusals(model: Any) -> Iterator[str]:
+    name = model.hf_config.architectures[0]
+    if model.attention_arch != AttentionArch.MLA:
+        yield f"{name} does not use MLA: choose another attention backend"
+    elif is_deepseek_dsa(model.hf_config):
+        yield f"{name} uses sparse attention: choose another attention backend"
+    elif name not in MODELS or getattr(model.hf_text_config, "llama_4_scaling", None):
+        yield f"{name} may attend in a way of its own: choose another attention backend"
+
+
+def _features(view: Any) -> Iterator[str]:
+    for name, neutral in UNSUPPORTED.items():
+        if getattr(view, name) not in (neutral, None):
+            yield f"--{name.replace('_', '-')} is not supported: drop it"
+    if view.speculative_algorithm not in (None, "EAGLE"):  # NEXTN has become EAGLE by now.
+        yield f"--speculative-algorithm {view.speculative_algorithm} is not supported: use NEXTN or EAGLE"
+    elif (view.speculative_eagle_topk or 1) > 1:
+        yield "draft trees are not supported: use --speculative-eagle-topk 1"
+    if view.speculative_algorithm and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
+        yield "planning on a second stream is not supported: unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"
+    for phase, usual in (("decode", "full"), ("prefill", "breakable")):
+        if (kind := getattr(view.cuda_graph_config, phase).backend) not in (usual, "disabled"):
+            yield f"{kind} {phase} graphs are not supported: use --cuda-graph-backend-{phase} {usual} or disabled"
+    if view.device not in ("cuda", "cpu") or torch.version.hip:
+        yield "SGLang takes other paths off NVIDIA GPUs: choose another attention backend"
+
+
+def _other_backends(view: Any) -> Iterator[str]:
+    prefill, decode = attention_backends_of(view)
+    if decode != NAME:
+        yield f"decoding uses {decode}: use --attention-backend {NAME} or --decode-attention-backend {NAME}"
+    elif view.speculative_algorithm and {prefill, view.speculative_draft_attention_backend or NAME} != {NAME}:
+        yield f"speculation needs one backend for all phases: give only --attention-backend {NAME}"
+
+
+def _layout(view: Any) -> Iterator[str]:
+    layout = settings.cache_layout()
+    if layout == "shuffled" and view.page_size % 16:
+        yield f"the page size is {view.page_size}, but the shuffled layout needs a multiple of 16"
+    readers_of_rows = {
+        "--prefill-attention-backend": attention_backends_of(view)[0] != NAME,
+        "--enable-hierarchical-cache": view.enable_hierarchical_cache,
+    }
+    for flag, is_given in readers_of_rows.items():
+        if is_given and layout != "plain":
+            yield f"MLA_CACHE_LAYOUT is {layout}, but {flag} expects plain pages: unset MLA_CACHE_LAYOUT, or drop it"

@@ -1,0 +1,1 @@
+"""What a worker imports once a flag names mla_core."""

@@ -1,0 +1,211 @@
+"""The attention backend: one layer's rope, cache write and attention, absorbed or expanded."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
+from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
+from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+from sglang.srt.runtime_context import attention_backends, get_spec
+
+import mla_core as mla
+from mla_sglang import NAME, arguments
+from mla_sglang.backend import hooks
+from mla_sglang.backend.metadata import Metadata, count_pairs, expanding_is_cheaper
+
+logger = logging.getLogger(__name__)
+
+FP8 = torch.float8_e4m3fn
+PADDING_SLOT = 0
+# These do no more than look a position up in `cos_sin_cache`. Their subclasses may.
+TABLE_ROPES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding)
+# The pool's ways to reach one token, all of which take a page for plain rows.
+ROW_METHODS = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "move_kv_cache", "get_cpu_copy")
+# Heads x queries x keys. Up to here, a prefill loses less on the absorbed path than it saves in launches.
+GRAPH_WORK = 1 << 26
+
+
+class Backend(AttentionBackend):
+    needs_cpu_seq_lens = False
+    verify_mask = None
+    forward_metadata: Any
+
+    def __init__(self, runner: Any, ahead: int = 0) -> None:
+        super().__init__()
+        layers = [module for module in runner.model.modules() if isinstance(module, DeepseekV2AttentionMLA)]
+        arguments.refuse([*arguments.model_refusals(runner.model_config), *_refusals(runner, layers)])
+        hooks.install()
+        self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
+        self.device, self.is_draft, self.ahead = runner.device, runner.is_draft_worker, ahead
+        self.model = model = runner.model_config
+        self.heads = layers[0].num_local_heads
+        self.spec = mla.CacheSpec(
+            runner.page_size,
+            model.kv_lora_rank,
+            model.qk_rope_head_dim,
+            runner.kv_cache_dtype,
+            mla.settings.cache_layout(),
+        )
+        # SGLang loads no scale for the query, so it is quantised only on request.
+        self.fp8_query = self.spec.is_fp8 and bool(mla.settings.fp8_query())
+        self.caches: dict[int, mla.KVCache] = {}
+        if self.spec.layout != "plain":
+            for method in ROW_METHODS:
+                setattr(self.token_to_kv_pool, method, _refuse_rows)
+        if not self.is_draft:
+            self._report(FP8 if self.fp8_query else runner.dtype)
+
+    def _report(self, query_dtype: torch.dtype) -> None:
+        spec, query_len = self.spec, get_spec().speculative_num_draft_tokens or 1
+        choice = mla.choose_decode(spec, self.heads, query_len, self.device, query_dtype)
+        shape = f"{self.heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}"
+        logger.info("%s: %s, query in %s; %s", NAME, shape, query_dtype, choice.summary)
+        if choice.warning:
+            logger.warning("%s: %s", NAME, choice.warning)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """Without a mask of the backend's, SGLang would fill one as long as the context at every draft."""
+        self.verify_mask = maybe_create_verify_mask(
+            is_draft_runner=self.is_draft,
+            skip_prefill=False,
+            max_bs=max_bs,
+            max_kv_len=0,
+            num_draft_tokens=get_spec().speculative_num_draft_tokens,
+            device=self.device,
+            is_read=False,
+        )
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def can_run_prefill_cuda_graph(self, batch: Any) -> bool:
+        """Long prefills leave the graph for the expanded path, unless data-parallel ranks have agreed to replay."""
+        lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
+        if batch.global_num_tokens_cpu is not None or self.heads * count_pairs(*lens) <= GRAPH_WORK:
+            return True
+        return not expanding_is_cheaper(self.spec, self.model, self.heads, *lens)
+
+    def init_forward_metadata_in_graph(self, batch: Any) -> None:
+        if not batch.forward_mode.is_idle():
+            slot_table = self.req_to_token_pool.req_to_token
+            self.forward_metadata = Metadata(batch, slot_table, self.spec, self.model, self.heads, self.ahead)
+
+    def cache(self, layer: Any) -> mla.KVCache:
+        """Asks the pool every time: it waits there for pages on their way from the host, and its size may change."""
+        rows, spec = self.token_to_kv_pool.get_key_buffer(layer.layer_id), self.spec
+        cache, pages = self.caches.get(layer.layer_id), len(rows) // spec.page_size
+        if cache is None or (cache.storage.data_ptr(), len(cache.storage)) != (rows.data_ptr(), pages):
+            storage = rows[: pages * spec.page_size].view(pages, spec.page_size, spec.width)
+            scale = 1.0 if layer.k_scale_float is None else layer.k_scale
+            cache = self.caches[layer.layer_id] = mla.KVCache(spec, storage, scale)
+        return cache
+
+    def forward_decode(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        *,
+        q_rope: torch.Tensor,
+        k_rope: torch.Tensor,
+        cos_sin_cache: torch.Tensor | None = None,
+        is_neox: bool = False,
+        llama_4_scaling: None = None,
+    ) -> torch.Tensor:
+        """The absorbed path, in any mode. `k` and `v` are both the latent."""
+        cache, tokens = self.cache(layer), len(q)
+        slots = forward_batch.out_cache_loc[: tokens if save_kv_cache else 0]
+        query = mla.update_cache(
+            cache,
+            slots,
+            k.squeeze(1),
+            k_rope.squeeze(1),
+            q,
+            q_rope,
+            rotary=None if cos_sin_cache is None else _rotary(cos_sin_cache, is_neox),
+            positions=forward_batch.positions[:tokens],
+            q_scale=1.0 if self.fp8_query else None,
+            skip_slot=PADDING_SLOT,
+        )
+        step = self.forward_metadata.step(tokens)
+        return mla.decode(query, cache, step, scale=layer.scaling, out=q.new_empty(q.shape)).flatten(1)
+
+    def forward_extend(self, q: torch.Tensor, k: Any, v: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        return v.flatten(1) if k is None else self.forward_decode(q, k, v, *args, **options)
+
+    def prepare_prefill_qkv(
+        self,
+        *,
+        q: torch.Tensor,
+        q_pe: torch.Tensor,
+        kv_a: torch.Tensor,
+        k_pe: torch.Tensor,
+        positions: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+    ) -> tuple[torch.Tensor, None, torch.Tensor]:
+        """The whole expanded path, since only this call has the latents and their up-projection.
+
+        The result travels on as the values, without keys, and `forward_extend` hands it back.
+        """
+
+        def up_project(latent: torch.Tensor) -> Any:
+            expanded = layer.kv_b_proj(latent)[0].view(len(latent), self.heads, -1)
+            return expanded.split([layer.qk_nope_head_dim, layer.v_head_dim], -1)
+
+        cache, k_rope, rope = self.cache(layer.attn_mqa), k_pe.squeeze(1), layer.rotary_emb
+        rotary = None if rope is None else _rotary(rope.cos_sin_cache, rope.is_neox_style)
+        slots, plan = forward_batch.out_cache_loc, self.forward_metadata.extend_plan
+        mla.update_cache_(cache, slots, kv_a, k_rope, q_pe, rotary=rotary, positions=positions, skip_slot=PADDING_SLOT)
+        return q, None, mla.extend(q, kv_a, k_rope, cache, plan, up_project, scale=layer.attn_mha.scaling)
+
+
+class DraftSteps:
+    """The backends of a drafter's decodes. The batch's lengths stand still while each step sees one token more."""
+
+    needs_cpu_seq_lens = False
+
+    def __init__(self, runner: Any, steps: int) -> None:
+        self.attn_backends = [Backend(runner, ahead) for ahead in range(1, steps)]
+
+    def init_forward_metadata(self, batch: Any) -> None:
+        for backend in self.attn_backends:
+            backend.init_forward_metadata(batch)
+
+    init_forward_metadata_in_graph = init_forward_metadata
+
+    def init_forward_metadata_out_graph(self, batch: Any, in_capture: bool = False) -> None:
+        """A replay needs nothing from the host."""
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """A graph owns all its buffers."""
+
+
+def _rotary(cos_sin: torch.Tensor, is_neox: bool) -> mla.Rotary:
+    return mla.Rotary(cos_sin, style="neox" if is_neox else "gptj")
+
+
+def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
+    """What is known only once the model is loaded."""
+    if not layers:
+        yield "this rank has no layer of SGLang's own MLA: use --model-impl sglang and fewer pipeline stages"
+    if runner.dtype == torch.float32 and runner.device != "cpu":
+        yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
+    if runner.kv_cache_dtype not in (runner.dtype, FP8):
+        yield f"a cache in {runner.kv_cache_dtype} is not supported: use --kv-cache-dtype auto or fp8_e4m3"
+    if runner.kv_cache_dtype == FP8 and attention_backends()[0] != NAME:
+        yield "other backends' prefill ignores the scale of an FP8 cache: drop --prefill-attention-backend"
+    for rope in {type(layer.rotary_emb) for layer in layers} - {type(None), *TABLE_ROPES}:
+        yield f"{rope.__name__} is not supported: choose another attention backend"
+
+
+def _refuse_rows(*args: Any, **options: Any) -> NoReturn:
+    """Start-up refuses every known caller. An unknown one would otherwise give wrong tokens."""
+    raise RuntimeError(f"{NAME}: SGLang tried to reach the cache as plain rows: unset MLA_CACHE_LAYOUT")

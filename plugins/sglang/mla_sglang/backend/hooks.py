@@ -1,0 +1,72 @@
+"""Every change to SGLang's own code. They are made when the first backend is built, so only its users get them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import is_in_breakable_cuda_graph
+from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
+from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from mla_sglang import NAME, SGLANG_VERSION
+
+
+def choose_path(attention: Any, batch: Any) -> AttnForwardMethod:
+    """A prefill graph holds one path for all batches, and only the absorbed one suits them all."""
+    if not batch.forward_mode.is_extend_without_speculative() or is_in_breakable_cuda_graph():
+        return AttnForwardMethod.MLA
+    expands = get_attn_backend().resolve(batch.forward_mode).forward_metadata.expands
+    return AttnForwardMethod.MHA if expands else AttnForwardMethod.MLA
+
+
+def leave_rope_to_us(original: Callable, attention: Any, batch: Any) -> bool:
+    if attention.current_attention_backend == NAME:
+        return attention.rotary_emb is not None
+    return original(attention, batch)
+
+
+def add_draft_backends(original: Callable, factory: Any, phase: str, table: dict, *args: Any, **options: Any) -> Any:
+    """The drafter looks its backends up in tables of its own."""
+    from mla_sglang.backend.attention import Backend, DraftSteps
+
+    def create() -> tuple[str, Any]:
+        runner, steps = factory.draft_model_runner, factory.speculative_num_steps
+        return NAME, DraftSteps(runner, steps) if options.get("stamps_children") else Backend(runner)
+
+    return original(factory, phase, table | {NAME: create}, *args, **options)
+
+
+def capture_draft_extend(original: Callable, worker: Any) -> None:
+    """This phase gets a graph only if its backend's class is on a local list, so ours stands in for one that is."""
+    from mla_sglang.backend.attention import Backend
+
+    if not isinstance(worker.draft_extend_attn_backend, Backend):
+        return original(worker)
+    with mock.patch(f"{original.__module__}.TritonAttnBackend", Backend):
+        return original(worker)
+
+
+HOOKS: dict[str, Callable] = {
+    "models.deepseek_common.attention_forward_methods.forward_mla.DeepseekMLAForwardMixin._fuse_rope_for_trtllm_mla": (
+        leave_rope_to_us
+    ),
+    "speculative.draft_utils.DraftBackendFactory._create_backend": add_draft_backends,
+    "speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs": capture_draft_extend,
+}
+
+
+@functools.cache
+def install() -> None:
+    for target, hook in HOOKS.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
+    HookRegistry.apply_hooks()  # It only logs a failure.
+    if missing := [target for target in HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]:
+        raise RuntimeError(
+            f"{NAME} could not hook {', '.join(missing)}: install an unmodified sglang=={SGLANG_VERSION}"
+        )
+    AttentionBackendRegistry.register(NAME, choose_path)
+    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)  # The latent and rope parts then arrive apart.

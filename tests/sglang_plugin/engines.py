@@ -1,0 +1,96 @@
+"""The engines under test and what is done with each. A start is slow, so each turns on several features."""
+
+from dataclasses import dataclass, field
+
+from ci import agreement, sglang_engine
+from ci.sglang_engine import ON_GPU
+
+MTP = {
+    "speculative_algorithm": "NEXTN",
+    "speculative_num_steps": 3,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 4,
+}
+FP8 = {"kv_cache_dtype": "fp8_e4m3"}
+EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
+HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
+KIMI = {"disable_radix_cache": True, "trust_remote_code": True}
+# The interpreter would take minutes over these prompts. On a CPU, only the server's test runs the kernels.
+TWINS = {} if ON_GPU else {"MLA_KERNELS": "torch"}
+SEGMENTED, SHUFFLED = TWINS | {"MLA_CACHE_LAYOUT": " Segmented "}, TWINS | {"MLA_CACHE_LAYOUT": "shuffled"}
+
+
+@dataclass(frozen=True)
+class Engine:
+    checkpoint: str
+    options: dict = field(default_factory=dict)
+    variables: dict = field(default_factory=dict)
+    brief: bool = False  # Whether SGLang's own kernels would take minutes in the interpreter.
+
+
+ENGINES = {
+    "plain": Engine("deepseek", {"enable_mixed_chunk": True}, TWINS),
+    "segmented-mtp": Engine("mtp", MTP, SEGMENTED | {"MLA_PAGE_SIZE": "16"}),
+    "shuffled-fp8": Engine("scales", FP8 | EAGER_PREFILL | {"page_size": 32, "dtype": "bfloat16"}, SHUFFLED),
+    "fp8-query": Engine("deepseek", FP8 | EAGER_PREFILL | {"page_size": 1}, TWINS | {"MLA_FP8_QUERY": "ON"}),
+    "other-prefill": Engine("deepseek", EAGER_PREFILL | {"prefill_attention_backend": "triton"}, TWINS, brief=True),
+    "host-cache": Engine("deepseek", EAGER_PREFILL | HOST_CACHE),
+    "kimi": Engine("kimi", EAGER_PREFILL | KIMI, SEGMENTED),
+    "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI, TWINS),
+    "two-ranks": Engine("12-heads", {"tp_size": 2, "page_size": 3}, SEGMENTED),
+    "idle-rank-mtp": Engine("mtp", MTP | {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 384}, TWINS),
+    "two-stages": Engine("glm", {"pp_size": 2}, SHUFFLED),
+}
+
+
+def stock(checkpoint):
+    options = EAGER_PREFILL | {"attention_backend": "triton"} | (KIMI if checkpoint == "kimi" else {})
+    return Engine(checkpoint, options, brief=True)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    completions: list
+    events: set
+    tokens_per_draft: float | None
+    tokens_from_host: int
+    mixed: list  # Completions without log-probabilities: SGLang mixes no batch that asks for them.
+
+
+def run(engine, model, folder):
+    llm = sglang_engine.start(model, folder / "events", **engine.options)
+    completions, infos = [], []
+
+    def generate(prompts, new_tokens=agreement.NEW_TOKENS):
+        rank = {"routed_dp_rank": 0} if "attn_dp_size" in engine.options else {}
+        answers = llm.generate(**sglang_engine.request(prompts, new_tokens), **rank)
+        completions.extend(map(sglang_engine.completion, prompts, answers))
+        infos.extend(answer["meta_info"] for answer in answers)
+
+    first, second = agreement.batches(512)
+    if engine.brief and not ON_GPU:
+        generate([first[0], first[1][:9]], new_tokens=4)
+    else:
+        generate(first)
+        if "enable_hierarchical_cache" in engine.options:  # Pushes the first batch out of the device's cache.
+            for token in range(2, 6):
+                llm.generate(**sglang_engine.request([[token] * 400], 1))
+        for prompt in second:  # One at a time, since a batch takes one path.
+            generate([prompt])
+
+    mixed = []
+    if "enable_mixed_chunk" in engine.options:
+        prompts = [prompt[::-1] for prompt in first]
+        answers = llm.generate(input_ids=prompts, sampling_params=sglang_engine.request(prompts)["sampling_params"])
+        mixed = [agreement.Completion(p, a["output_ids"], [], 0) for p, a in zip(prompts, answers, strict=True)]
+
+    drafts = sum(info.get("spec_verify_ct", 0) for info in infos)
+    outcome = Outcome(
+        completions,
+        set((folder / "events").read_text().splitlines()),
+        len(infos) * (agreement.NEW_TOKENS - 1) / drafts if drafts else None,
+        sum((info.get("cached_tokens_details") or {}).get("host", 0) for info in infos),
+        mixed,
+    )
+    print(sorted(outcome.events), flush=True)  # Into the log, for whoever has to explain a failure.
+    return outcome

@@ -1,0 +1,90 @@
+"""The shared checkpoints, with what SGLang wants otherwise than vLLM."""
+
+import json
+from unittest import mock
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from ci import checkpoints
+from ci.sglang_engine import ON_GPU
+
+EXPERTS = 8
+# SGLang's draft layer always has experts, and on a GPU its fused norm needs more than 256 columns.
+DRAFT_SIZES = {
+    "hidden_size": 512,
+    "moe_intermediate_size": checkpoints.SIZES["intermediate_size"],
+    "n_routed_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+}
+FP8_KEYS = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+
+
+def edit(path, change_weights=dict, **config):
+    file = path / "model.safetensors"
+    save_file({name: w.clone() for name, w in change_weights(load_file(file)).items()}, file, {"format": "pt"})
+    (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | config))
+    return path
+
+
+def with_draft_experts(weights):
+    """The draft layer's MLP becomes the shared expert, and the routed ones add nothing."""
+    mlp = "model.layers.2.mlp."
+    for name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+        weights[f"{mlp}shared_experts.{name}"] = shared = weights.pop(mlp + name)
+        weights |= {f"{mlp}experts.{expert}.{name}": torch.zeros_like(shared) for expert in range(EXPERTS)}
+    weights[mlp + "gate.weight"] = weights["lm_head.weight"][:EXPERTS] / 8
+    weights[mlp + "gate.e_score_correction_bias"] = torch.zeros(EXPERTS)
+    return weights
+
+
+def mtp(path):
+    with mock.patch.dict(checkpoints.SIZES, DRAFT_SIZES):
+        checkpoints.deepseek(path, mtp=True)
+    return edit(path, with_draft_experts, topk_method="noaux_tc", scoring_func="sigmoid")
+
+
+def with_scale_names(weights):
+    kept = {name: weight for name, weight in weights.items() if not name.endswith("q_scale")}
+    return {name.replace("mla_attn.mla_attn", "attn_mqa"): w.squeeze() for name, w in kept.items()}
+
+
+def scales(path):
+    scheme = {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": FP8_KEYS}
+    return edit(checkpoints.deepseek(path, scales=True), with_scale_names, quantization_config=scheme)
+
+
+def glm(path):
+    """GLM-4.7-Flash's heads: 20 of them, with keys of 192 + 64 and values of 256."""
+    with mock.patch.dict(checkpoints.SIZES, qk_nope_head_dim=192, v_head_dim=256):
+        checkpoints.deepseek(path, heads=20)
+    return edit(path, architectures=["Glm4MoeLiteForCausalLM"])
+
+
+def deepseek_v2(path):
+    return edit(checkpoints.deepseek(path, heads=12, query_lora=False), architectures=["DeepseekV2ForCausalLM"])
+
+
+def kimi(path):
+    """SGLang's recurrent layers need a GPU, so without one both layers are MLA."""
+    config = transformers.KimiLinearConfig
+
+    def without_recurrence(linear_attn_config, **sizes):
+        return config(linear_attn_config=linear_attn_config | {"kda_layers": [], "full_attn_layers": [1, 2]}, **sizes)
+
+    with mock.patch.object(checkpoints.transformers, "KimiLinearConfig", config if ON_GPU else without_recurrence):
+        return checkpoints.kimi_linear(path)
+
+
+CHECKPOINTS = {
+    "deepseek": checkpoints.deepseek,
+    "mtp": mtp,
+    "scales": scales,
+    "12-heads": deepseek_v2,
+    "glm": glm,
+    "kimi": kimi,
+    "kimi-k3": lambda path: edit(kimi(path), architectures=["KimiK3LinearForCausalLM"]),
+}

@@ -1,0 +1,140 @@
+"""The real engine against transformers: in float32 on a CPU; in bfloat16 and under graphs on a GPU."""
+
+import functools
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from ci import agreement, sglang_engine
+from ci.sglang_engine import ON_GPU
+from tests.sglang_plugin import engines
+from tests.sglang_plugin.engines import ENGINES
+from tests.vllm_plugin.test_engines import with_fp8_keys
+
+pytestmark = pytest.mark.slow
+
+UNAVAILABLE = {}
+if not ON_GPU:
+    UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
+if torch.cuda.device_count() == 1:
+    UNAVAILABLE |= dict.fromkeys(("two-ranks", "idle-rank-mtp", "two-stages"), "needs two GPUs, or none")
+
+
+def each(*names):
+    marks = {name: [pytest.mark.skip(UNAVAILABLE[name])] if name in UNAVAILABLE else [] for name in names}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in names])
+
+
+def unscaled(name):
+    """The checkpoint of the same model that transformers and the stock backend can both run."""
+    return ENGINES[name].checkpoint.replace("scales", "deepseek").removesuffix("-k3")
+
+
+@pytest.fixture(scope="module")
+def outcome(request, checkpoint, tmp_path_factory):
+    """A GPU runs the engines of all selected tests side by side. A checkpoint's name means SGLang's triton backend."""
+
+    @functools.cache
+    def job(name):
+        engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
+        run = functools.partial(engines.run, engine, checkpoint(engine.checkpoint), folder)
+        return threads.submit(sglang_engine.in_process, run, folder, engine.variables)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
+        for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
+            if ON_GPU and name in ENGINES and name not in UNAVAILABLE:
+                job(name), job(unscaled(name))
+        yield lambda name: job(name).result()
+        threads.shutdown(cancel_futures=True)
+
+
+@each(*ENGINES)
+def test_answers_agree_with_transformers(name, outcome, checkpoint):
+    """The bound is 1.5 times what rounding alone costs: in the stock backend, and in transformers with FP8 latents."""
+    completions, options = outcome(name).completions, ENGINES[name].options
+    reference = agreement.load_reference(checkpoint(unscaled(name)))
+    ours = agreement.compare(reference, completions)
+    print(f"{name}: {ours}")
+    rounding = []
+    if ON_GPU:
+        rounding.append(agreement.compare(reference, outcome(unscaled(name)).completions))
+    if "kv_cache_dtype" in options:
+        rounded = with_fp8_keys(agreement.load_reference(checkpoint(unscaled(name))))
+        rounding.append(agreement.compare(reference, agreement.replay(rounded, completions)))
+    if rounding:
+        print(f"{name}, rounding alone: {'; '.join(map(str, rounding))}")
+        allowed = 1.5 * math.hypot(*(part.gap for part in rounding))
+        assert allowed < 0.2, "that is no yardstick for this checkpoint"
+        assert ours.gap <= allowed
+    else:
+        assert ours.equal_tokens == ours.tokens
+        assert ours.worst_gap < 1e-4
+
+
+@each("plain")
+def test_mixed_batches_choose_the_tokens_of_transformers(name, outcome, checkpoint):
+    reference = agreement.load_reference(checkpoint("deepseek"))
+    result = agreement.compare(reference, agreement.replay(reference, outcome(name).mixed))
+    assert result.tokens == 4 * agreement.NEW_TOKENS
+    assert result.equal_tokens >= result.tokens * (0.9 if ON_GPU else 1)  # bfloat16 turns some near-ties.
+
+
+ALL_PATHS = {"absorbed decode", "absorbed extend", "expanded prefill", "expanded extend"}
+EVENTS = {
+    "plain": {"plain pages of 64", "mode MIXED", *ALL_PATHS},
+    "segmented-mtp": {"segmented pages of 16", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
+    "shuffled-fp8": {"shuffled pages of 32", "scaled FP8 cache", *ALL_PATHS},
+    "fp8-query": {"plain pages of 1", "FP8 cache", "FP8 query", *ALL_PATHS},
+    "other-prefill": {"absorbed decode"},
+    "host-cache": ALL_PATHS,
+    "kimi": {"segmented pages of 64", "6 heads", *ALL_PATHS},
+    "kimi-k3": {"plain pages of 64", "6 heads", *ALL_PATHS},
+    "two-ranks": {"segmented pages of 3", "6 heads", *ALL_PATHS},
+    "idle-rank-mtp": {"16 heads", "mode IDLE", "plan TARGET_VERIFY", *ALL_PATHS},
+    "two-stages": {"shuffled pages of 64", "20 heads", *ALL_PATHS},
+}
+REPLAYS = {
+    "plain": {"Prefill", "Decode"},
+    "segmented-mtp": {"Prefill", "Decode", "EAGLEDraft", "EAGLEDraftExtend"},
+}
+
+
+@each(*ENGINES)
+def test_settings_take_effect_and_every_path_is_met(name, outcome):
+    assert EVENTS[name] - outcome(name).events == set()
+
+
+@pytest.mark.gpu
+@each("plain", "segmented-mtp", "shuffled-fp8", "fp8-query", "other-prefill", "host-cache", "kimi", "kimi-k3")
+def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):
+    expected = {f"replay {phase}CudaGraphRunner" for phase in REPLAYS.get(name, {"Decode"})}
+    assert (expected | {"overlap scheduler"}) - outcome(name).events == set()
+
+
+@each("plain", "segmented-mtp", "shuffled-fp8", "fp8-query", "host-cache", "two-ranks", "idle-rank-mtp", "two-stages")
+def test_shared_prefixes_come_from_the_cache(name, outcome):
+    assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
+
+
+@each("host-cache")
+def test_pages_make_the_round_trip_through_the_host(name, outcome):
+    assert outcome(name).tokens_from_host >= 256
+
+
+@each("segmented-mtp", "idle-rank-mtp")
+def test_drafts_are_accepted(name, outcome):
+    """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
+    print(f"{name}: {outcome(name).tokens_per_draft:.2f} tokens a draft")
+    assert 2.3 < outcome(name).tokens_per_draft < 3.75
+
+
+@each("deepseek")
+def test_without_the_flag_nothing_of_ours_is_loaded_or_hooked(name, outcome):
+    events = outcome(name).events
+    assert "mode EXTEND" in events
+    assert not [event for event in events if event.startswith(("module", "hook"))]

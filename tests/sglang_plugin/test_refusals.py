@@ -1,0 +1,127 @@
+"""What would give wrong tokens, or has never been seen to work, stops start-up with the reason and the way out."""
+
+import functools
+import json
+import os
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from ci import sglang_engine
+from tests.sglang_plugin.engines import FP8, MTP
+
+pytestmark = pytest.mark.slow
+
+SEGMENTED = {"MLA_CACHE_LAYOUT": "segmented"}
+SHUFFLED = {"MLA_CACHE_LAYOUT": "shuffled"}
+
+
+def model(architecture, **config):
+    return {"json_model_override_args": json.dumps({"architectures": [architecture], **config})}
+
+
+def unsupported(name, value=True, **others):
+    return {}, {name: value, **others}, f"--{name.replace('_', '-')} is not supported: drop it"
+
+
+ARGUMENTS = {
+    "unknown layout": ({"MLA_CACHE_LAYOUT": "tiled"}, {}, "MLA_CACHE_LAYOUT is 'tiled'; it must be one of plain, "),
+    "page size in words": ({"MLA_PAGE_SIZE": "big"}, {}, "MLA_PAGE_SIZE is 'big'; it must be a whole number"),
+    "unknown query setting": ({"MLA_FP8_QUERY": "maybe"}, {}, "MLA_FP8_QUERY is 'maybe'; it must be one of auto, "),
+    "pages off the layout": (SHUFFLED, {"page_size": 24}, "page size is 24, but the shuffled layout needs a multiple"),
+    "two page sizes": ({"MLA_PAGE_SIZE": "32"}, {"page_size": 64}, "is 32, but --page-size is 64: give only one"),
+    "host cache": (SEGMENTED, {"enable_hierarchical_cache": True}, "--enable-hierarchical-cache expects plain pages"),
+    "other prefill": (SHUFFLED, {"prefill_attention_backend": "triton"}, "-backend expects plain pages: unset MLA_"),
+    "other decode": ({}, {"decode_attention_backend": "triton"}, "decoding uses triton: use --attention-backend"),
+    "other drafter": ({}, MTP | {"speculative_draft_attention_backend": "triton"}, "needs one backend for all phases"),
+    "other verifier": ({}, MTP | {"prefill_attention_backend": "triton"}, "needs one backend for all phases"),
+    "draft trees": ({}, MTP | {"speculative_eagle_topk": 2, "page_size": 1}, "use --speculative-eagle-topk 1"),
+    "n-gram drafts": ({}, {"speculative_algorithm": "NGRAM", "page_size": 1}, "NGRAM is not supported: use NEXTN"),
+    "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
+    "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
+    "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: choose another"),
+    "sparse": ({}, model("DeepseekV3ForCausalLM", index_topk=64, index_head_dim=128), "uses sparse attention: choose"),
+    "unread model": ({}, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM may attend in a way of its own: choose"),
+    "scaled queries": ({}, model("DeepseekV3ForCausalLM", llama_4_scaling={"beta": 0.1}), "in a way of its own"),
+    "context parallel": unsupported("dcp_size", 2, tp_size=2),
+    "disaggregation": unsupported("disaggregation_mode", "decode"),
+    "deterministic": ({}, {"enable_deterministic_inference": True}, "are supported for deterministic inference"),
+    "LoRA": unsupported("enable_lora", max_lora_rank=8, lora_target_modules=["all"]),
+    "compiled": unsupported("enable_torch_compile"),
+}
+
+LOADED = {
+    "cache format": ({"kv_cache_dtype": "fp8_e5m2"}, "is not supported: use --kv-cache-dtype auto or fp8_e4m3"),
+    "FP8 beside another prefill": (FP8 | {"prefill_attention_backend": "triton"}, "drop --prefill-attention-backend"),
+}
+
+
+def resolve(path, **options):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    args = ServerArgs(model_path=str(path), **sglang_engine.OPTIONS | options)
+    args.resolve_once()
+    return args.resolved_dict()
+
+
+def messages_of_arguments(path):
+    messages = dict.fromkeys(ARGUMENTS, "accepted")
+    for case, (variables, options, _) in ARGUMENTS.items():
+        try:
+            with mock.patch.dict(os.environ, variables):
+                resolve(path, **options)
+        except Exception as error:
+            messages[case] = f"{type(error).__name__}: {error}"
+    return messages
+
+
+@pytest.fixture(scope="module")
+def messages(checkpoint, tmp_path_factory):
+    job = functools.partial(messages_of_arguments, checkpoint("mtp"))
+    return sglang_engine.in_process(job, tmp_path_factory.mktemp("refusals"), {})
+
+
+@pytest.mark.parametrize("case", ARGUMENTS)
+def test_arguments_are_refused(case, messages):
+    assert messages[case].startswith("ValueError")
+    assert ARGUMENTS[case][2] in messages[case]
+
+
+@pytest.mark.parametrize("case", LOADED)
+def test_a_worker_refuses(case, checkpoint, tmp_path):
+    options, message = LOADED[case]
+    with pytest.raises(RuntimeError, match=f"mla_core cannot start.*{message}"):
+        sglang_engine.in_process(
+            functools.partial(sglang_engine.start, checkpoint("deepseek"), **options), tmp_path, {}
+        )
+
+
+def resolve_as(version, path):
+    import sglang
+
+    sglang.__version__ = version
+    assert resolve(path, attention_backend="triton")["page_size"] == 1
+    resolve(path)
+
+
+def test_another_release_is_refused_only_with_the_flag(checkpoint, tmp_path):
+    with pytest.raises(ImportError, match=r"needs SGLang 1\.0\.1, and this is 1\.0\.2: install sglang==1\.0\.1"):
+        sglang_engine.in_process(functools.partial(resolve_as, "1.0.2", checkpoint("deepseek")), tmp_path, {})
+
+
+def install_without_a_target():
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    from mla_sglang.backend import hooks
+
+    del DraftBackendFactory._create_backend
+    hooks.install()
+
+
+def test_a_hook_that_fails_is_not_swallowed(checkpoint, tmp_path):
+    with pytest.raises(RuntimeError, match=r"could not hook \S+_create_backend: install an unmodified sglang==1\.0\.1"):
+        sglang_engine.in_process(install_without_a_target, tmp_path, {})
