@@ -15,7 +15,7 @@ SGLANG_VENV := $(VENV)/sglang
 # Every engine process imports vLLM, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines test-sglang test-compile lint bench-vllm clean
+.PHONY: demo test test-engines test-sglang test-compile lint bench-vllm bench-sglang clean
 
 demo: $(INSTALLED)
 	$(BIN)/python -m ci.demo $(if $(MODEL),"$(MODEL)")
@@ -41,6 +41,10 @@ lint: $(INSTALLED)
 
 bench-vllm: $(INSTALLED)
 	$(BIN)/python -m ci.vllm_throughput
+
+# It runs where SGLang is installed with its GPU libraries, which the tests' environment leaves out.
+bench-sglang:
+	$(PYTHON) -m ci.sglang_throughput
 
 clean:
 	rm -rf $(VENV)

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import socket
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -90,6 +91,8 @@ def _enter(job: Callable[[], Any], folder: Path, variables: Mapping[str, str]) -
         result = job()
     except (ValueError, ImportError) as refusal:
         result = refusal
+    except Exception:
+        result = RuntimeError(traceback.format_exc())
     (folder / "result").write_bytes(pickle.dumps(result))
     os._exit(0)  # The engine's own shutdown is slow, and the caller ends its workers.
 
