@@ -72,6 +72,3 @@ class Probe:
             for event in self._trace.key_averages()
             if event.device_type == torch.autograd.DeviceType.CUDA or event.key == "cudaGraphLaunch"
         }
-
-    def release_memory(self) -> None:
-        torch.cuda.empty_cache()

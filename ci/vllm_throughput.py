@@ -5,6 +5,7 @@ and scheduling. All engines start side by side; then each has the GPU to itself 
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -26,7 +27,7 @@ from ci import vllm_engine
 OURS = "MLA_CORE"
 BACKENDS = {"bf16": [OURS, "FLASH_ATTN_MLA", "FLASHMLA"], "fp8": [OURS, "FLASHMLA"]}
 TRAFFIC = {"1x32k": (1, 32768), "64x4k": (64, 4096)}
-LAYERS, VOCABULARY, STEP_TOKENS, DECODE_STEPS, ROUNDS = 8, 1024, 8192, 128, 2
+LAYERS, VOCABULARY, STEP_TOKENS, DECODE_STEPS = 8, 1024, 8192, 128
 START_SECONDS = 1800
 
 
@@ -69,54 +70,64 @@ def time_batch(llm: Any, requests: int, length: int) -> Timing:
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
-    start = time.perf_counter()
+    began = time.perf_counter()
     for prompt in prompts:
         engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
     answered: set[str] = set()
     while len(answered) < requests:
         answered.update(output.request_id for output in engine.step())
-    first_token = time.perf_counter() - start
+    first_token = time.perf_counter() - began
 
     rates = []
     for _ in range(DECODE_STEPS // 16):
-        start, tokens = time.perf_counter(), 0
+        began, tokens = time.perf_counter(), 0
         while tokens < 16 * requests:
             tokens += sum(len(output.outputs[0].token_ids) for output in engine.step())
-        rates.append(tokens / (time.perf_counter() - start))
+        rates.append(tokens / (time.perf_counter() - began))
     engine.abort_request(list(answered))
     return Timing(first_token, statistics.median(rates))
 
 
-def measure(engine: Engine, folder: Path, all_started: Any, turn: Any) -> dict[str, Timing]:
-    try:
-        vllm_engine.enter(folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
-        tokens = max(requests * (length + 2 * DECODE_STEPS + 128) for requests, length in TRAFFIC.values())
-        llm = vllm_engine.start(
-            write_config(engine.heads, folder),
-            attention_backend=engine.backend,
-            load_format="dummy",
-            kv_cache_dtype="fp8" if engine.cache == "fp8" else "auto",
-            kv_cache_memory_bytes=tokens * LAYERS * 576 * (1 if engine.cache == "fp8" else 2),
-            max_model_len=max(length for _, length in TRAFFIC.values()) + 2 * DECODE_STEPS,
-            max_num_seqs=64,
-            max_num_batched_tokens=STEP_TOKENS,
-            enable_prefix_caching=False,
-            compilation_config={"cudagraph_capture_sizes": [1, 64]},
-            worker_extension_cls="ci.vllm_probe.Probe",
-        )
-        time_batch(llm, 1, STEP_TOKENS + 256)  # Compiles what vLLM leaves to the first request.
-        llm.collective_rpc("release_memory")
-    except BaseException:
-        all_started.abort()
-        raise
-    all_started.wait(START_SECONDS)
-    with turn:
-        timings = {name: [time_batch(llm, *batch) for _ in range(ROUNDS)] for name, batch in TRAFFIC.items()}
-        llm.collective_rpc("release_memory")
+def best_of_rounds(llm: Any, requests: int, length: int) -> Timing:
+    """A short batch is noisy, so it is repeated for a second."""
+    rounds, end = [], time.perf_counter() + 1
+    while time.perf_counter() < end:
+        rounds.append(time_batch(llm, requests, length))
+    return Timing(min(first for first, _ in rounds), max(rate for _, rate in rounds))
+
+
+def start(engine: Engine, folder: Path) -> Any:
+    vllm_engine.enter(folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
+    tokens = max(requests * (length + 2 * DECODE_STEPS + 128) for requests, length in TRAFFIC.values())
+    return vllm_engine.start(
+        write_config(engine.heads, folder),
+        attention_backend=engine.backend,
+        load_format="dummy",
+        kv_cache_dtype="fp8" if engine.cache == "fp8" else "auto",
+        kv_cache_memory_bytes=tokens * LAYERS * 576 * (1 if engine.cache == "fp8" else 2),
+        max_model_len=max(length for _, length in TRAFFIC.values()) + 2 * DECODE_STEPS,
+        max_num_seqs=64,
+        max_num_batched_tokens=STEP_TOKENS,
+        enable_prefix_caching=False,
+        compilation_config={"cudagraph_capture_sizes": [1, 64]},
+        worker_cls="ci.vllm_worker.FrugalWorker",
+    )
+
+
+def measure(engine: Engine, folder: Path, everyone: Any, turn: Any) -> dict[str, Timing]:
+    """An engine neither starts nor stops during another's turn, and if one fails, all stop."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.push(lambda kind, error, trace: everyone.abort() if error else None)
+        llm = start(engine, folder)
+        cleanup.callback(llm.llm_engine.engine_core.shutdown)
+        everyone.wait(START_SECONDS)
+        with turn:
+            time_batch(llm, 1, STEP_TOKENS + 256)  # Compiles what vLLM leaves to the first request.
+            timings = {name: best_of_rounds(llm, *batch) for name, batch in TRAFFIC.items()}
+            llm.collective_rpc("release_memory")
         print(engine, timings, flush=True)
-    all_started.wait(START_SECONDS)  # Shutting down would disturb the next one's turn.
-    llm.llm_engine.engine_core.shutdown()
-    return {name: Timing(min(t for t, _ in runs), max(rate for _, rate in runs)) for name, runs in timings.items()}
+        everyone.wait(START_SECONDS)
+    return timings
 
 
 def report(timings: dict[Engine, dict[str, Timing]], console: Console) -> None:
