@@ -44,7 +44,7 @@ def choose_decode(
             return Choice("torch", "float32", "a CPU runs the twins unless TRITON_INTERPRET=1")
         return Choice("torch", "float32", "MLA_KERNELS=torch", "the twins are slow and cannot be captured in a graph")
 
-    plan = tuning.plan_config(spec, heads, gpu, allowed)
+    plan = tuning.plan_config(spec, gpu, allowed)
     config = tuning.decode_config(spec, heads * max_query_len, query_dtype, plan, gpu, allowed).attend
     if isinstance(config, HopperConfig):
         loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"

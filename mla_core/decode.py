@@ -102,7 +102,7 @@ def workspace_bytes(
     """The most scratch that `decode` needs with a `MetadataBuilder` of these arguments, at any context length."""
     check_sizes(spec, heads, max_requests, max_tokens)
     gpu = devices.describe(devices.resolve(device))
-    plan = tuning.plan_config(spec, heads, gpu, devices.family(gpu))
+    plan = tuning.plan_config(spec, gpu, devices.family(gpu))
     return _partial_elements(plan, spec) * (4 if gpu.arch == "cpu" else 2)
 
 

@@ -44,7 +44,7 @@ class MetadataBuilder:
         self.device = devices.resolve(device)
         self.gpu = devices.describe(self.device)
         self.family = devices.family(self.gpu)
-        self.config = config = plan_config(spec, heads, self.gpu, self.family)
+        self.config = config = plan_config(spec, self.gpu, self.family)
         # A record for each worker, for each cut, and for each row block once its band is filled up.
         records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
         self.plan = torch.zeros(records, RECORD.value, dtype=torch.int32, device=self.device)

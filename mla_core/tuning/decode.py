@@ -35,13 +35,11 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
 
 
 @functools.cache
-def plan_config(spec: CacheSpec, heads: int, device: Device, family: Family) -> PlanConfig:
+def plan_config(spec: CacheSpec, device: Device, family: Family) -> PlanConfig:
     if family == "hopper" and not hopper_obstacle(spec, spec.dtype):
         return PlanConfig(device.processors, block_rows=64, start_cost=2)
     block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, rows, 32, device))
-    # Few rows leave an SM mostly waiting for memory, which a second program fills.
-    resident = 2 if heads <= 32 and _fits(spec, 32, 64, device, programs=2) else 1
-    return PlanConfig(resident * device.processors, block_rows, start_cost=2)
+    return PlanConfig(device.processors, block_rows, start_cost=2)
 
 
 @functools.cache
@@ -54,7 +52,7 @@ def decode_config(
         attend: HopperConfig | PortableConfig = _hopper(spec, rows, query_dtype)
         dtype = torch.float16 if spec.is_fp8 else spec.dtype
     else:
-        attend = _portable(spec, rows, plan, device)
+        attend = _portable(spec, rows, device)
         dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), torch.float16)
     combine = _combine(rows, plan)
     return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.latent_dim / VECTOR.value / combine.vectors), dtype)
@@ -90,18 +88,16 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype) -> HopperConfi
     )
 
 
-def _portable(spec: CacheSpec, rows: int, plan: PlanConfig, device: Device) -> PortableConfig:
-    paired = plan.workers > device.processors and rows < 64  # Two programs share an SM's registers.
-    sizes = (16, 32) if paired and spec.is_fp8 else (16, 32, 64)  # FP8 keys are widened in registers.
-    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device))
-    return PortableConfig(rows, keys, warps=4 if paired or (not device.is_nvidia and rows < 64) else 8, stages=2)
+def _portable(spec: CacheSpec, rows: int, device: Device) -> PortableConfig:
+    keys = max(keys for keys in (16, 32, 64) if keys == 16 or _fits(spec, rows, keys, device))
+    return PortableConfig(rows, keys, warps=8 if device.is_nvidia or rows == 64 else 4, stages=2)
 
 
-def _fits(spec: CacheSpec, rows: int, keys: int, device: Device, programs: int = 1) -> bool:
+def _fits(spec: CacheSpec, rows: int, keys: int, device: Device) -> bool:
     """Whether shared memory holds the query, the keys and the weights, all 16-bit."""
     # At 64 rows, Triton feeds the asynchronous matrix units of SM90 and SM100 from several copies of the keys.
     copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, 1) if rows == 64 else 1
-    return programs * 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
+    return 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
 
 
 @functools.cache

@@ -36,11 +36,11 @@ def portable_decode(
     config: PortableConfig,
 ) -> None:
     batch = Batch(plan, page_table, table_stride, heads, total_rows)
-    admit_next_kernel()
     worker = pieces.read_worker(batch, tl.program_id(0))
     await_previous_kernel()
     for record in range(worker.first, worker.last):
         _attend(batch, pieces.read_piece(batch, record), query, pool, out, config)
+    admit_next_kernel()
 
 
 @triton.jit

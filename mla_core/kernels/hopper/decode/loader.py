@@ -54,7 +54,7 @@ def load_tiles(
             if config.box > 0:
                 _copy_tile(pool, descriptors, pages, tile * TILE, piece.length, tiles, turn)
             else:
-                _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn, config.ca)
+                _gather_tile(pool, pages, tile * TILE, piece.length, tiles, turn)
             step += 1
 
 
@@ -151,18 +151,13 @@ def _prefetch(pointer: gl.tensor, elements: gl.tensor) -> None:
 
 
 @gluon.jit
-def _gather_tile(
-    pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn, CA: gl.constexpr
-) -> None:
-    """16 bytes at a time through the address formula, so for any layout and page size."""
+def _gather_tile(pool: Pool, pages: gl.tensor, start: gl.tensor, length: gl.tensor, tiles: Tiles, turn: Turn) -> None:
+    """Through the address formula, so for any layout and page size."""
     CHUNK: gl.constexpr = pool.latent.chunk
-    # Neighbouring lanes copy neighbouring bytes: along a row, or across the keys of a shuffled group.
-    if pool.latent.chunk_stride == CHUNK:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [8, 4], [4, 1], [1, 0])
-    elif CA:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK // 2], [16, 2], [4, 1], [1, 0])
-    else:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [16, 2], [4, 1], [0, 1])
+    ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, CHUNK], [8, 4], [4, 1], [1, 0])
+    # A shuffled sector holds chunks of two keys. Copies of 16 bytes bypass L1, and would each fetch it from L2.
+    ACROSS_KEYS: gl.constexpr = gl.BlockedLayout([1, CHUNK // 2], [16, 2], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = ALONG_ROWS if pool.latent.chunk_stride == CHUNK else ACROSS_KEYS
     position = start + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))[:, None]
     live = position < length
     page, token = locate_key(pool, pages, position, live)

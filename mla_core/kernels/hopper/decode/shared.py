@@ -26,7 +26,6 @@ class HopperConfig(NamedTuple):
     slack: int  # See `softmax.update`.
     value_registers: int
     loader_registers: int
-    ca: int = 0
 
 
 class Half(NamedTuple):
