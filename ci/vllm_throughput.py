@@ -89,8 +89,8 @@ def time_batch(llm: Any, requests: int, length: int) -> Timing:
 
 
 def best_of_rounds(llm: Any, requests: int, length: int) -> Timing:
-    """A short batch is noisy, so it is repeated for a second."""
-    rounds, end = [], time.perf_counter() + 1
+    """A short batch is noisy, so it is repeated for half a second."""
+    rounds, end = [], time.perf_counter() + 0.5
     while time.perf_counter() < end:
         rounds.append(time_batch(llm, requests, length))
     return Timing(min(first for first, _ in rounds), max(rate for _, rate in rounds))
@@ -114,18 +114,19 @@ def start(engine: Engine, folder: Path) -> Any:
     )
 
 
-def measure(engine: Engine, folder: Path, everyone: Any, turn: Any) -> dict[str, Timing]:
+def measure(engine: Engine, folder: Path, order: list[Engine], everyone: Any) -> dict[str, Timing]:
     """An engine neither starts nor stops during another's turn, and if one fails, all stop."""
     with contextlib.ExitStack() as cleanup:
         cleanup.push(lambda kind, error, trace: everyone.abort() if error else None)
         llm = start(engine, folder)
         cleanup.callback(llm.llm_engine.engine_core.shutdown)
-        everyone.wait(START_SECONDS)
-        with turn:
-            time_batch(llm, 1, STEP_TOKENS + 256)  # Compiles what vLLM leaves to the first request.
-            timings = {name: best_of_rounds(llm, *batch) for name, batch in TRAFFIC.items()}
-            llm.collective_rpc("release_memory")
-        print(engine, timings, flush=True)
+        for turn in order:
+            everyone.wait(START_SECONDS)
+            if turn == engine:
+                time_batch(llm, 1, STEP_TOKENS + 256)  # Compiles what vLLM leaves to the first request.
+                timings = {name: best_of_rounds(llm, *batch) for name, batch in TRAFFIC.items()}
+                llm.collective_rpc("release_memory")
+                print(engine, timings, flush=True)
         everyone.wait(START_SECONDS)
     return timings
 
@@ -164,9 +165,9 @@ def main() -> int:
         multiprocessing.get_context("spawn").Manager() as manager,
         vllm_engine.processes(len(engines)) as pool,
     ):
-        barrier, turn = manager.Barrier(len(engines)), manager.Lock()
+        everyone = manager.Barrier(len(engines))
         folders = {engine: Path(tempfile.mkdtemp(dir=root)) for engine in engines}
-        jobs = {engine: pool.submit(measure, engine, folders[engine], barrier, turn) for engine in engines}
+        jobs = {engine: pool.submit(measure, engine, folders[engine], engines, everyone) for engine in engines}
         with console.status(f"Starting and timing {len(engines)} engines"):
             errors = {engine: error for engine, job in jobs.items() if (error := job.exception())}
         for engine, error in errors.items():

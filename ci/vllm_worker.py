@@ -9,6 +9,7 @@ class FrugalWorker(Worker):
         """Each MLA layer would allocate 4 GB only to have it measured, and the cache's size is given."""
         for layer in self.vllm_config.compilation_config.static_forward_context.values():
             layer._chunked_prefill_workspace_size = 1
+        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None  # It compiles top-k and top-p, in vain.
         available = super().determine_available_memory()
         self.release_memory()
         return available
