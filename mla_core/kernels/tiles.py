@@ -95,17 +95,6 @@ def visible_keys(batch: Batch, tile: Tile, row: tl.tensor, ROWS: tl.constexpr) -
 
 
 @triton.jit
-def hide(scores: tl.tensor, column: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Keeps the columns from `begin` up to each row's `end`. It selects, because a hidden score may be NaN.
-
-    In a matrix unit's layout only bits 1 and 2 of a column differ between threads. Moved to the other side of
-    the comparison, they leave constants where 32 registers of column numbers would be.
-    """
-    fixed, own = (column & ~6)[None, :], (column & 6)[None, :]
-    return tl.where((fixed >= begin - own) & (fixed < end[:, None] - own), scores, float("-inf"))
-
-
-@triton.jit
 def store_lse(lse: tl.tensor, batch: Batch, tile: Tile, row: tl.tensor, state: Softmax) -> None:
     row += tile.first_row
     token = (tile.query_start + row).to(tl.int64)

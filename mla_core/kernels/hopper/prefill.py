@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from mla_core.kernels import softmax, tiles
+from mla_core.kernels import masks, softmax, tiles
 from mla_core.kernels.hopper import registers, ring
 from mla_core.kernels.hopper.compat import tma_load
 from mla_core.kernels.hopper.ring import Turn, turn_of
@@ -222,7 +222,7 @@ def _attend_tile(
     scores = hopper.warpgroup_mma_wait(0, deps=[_score(shared, mine, step, SCORES)])
     ring.signal(shared.k.free, turn_of(step, STAGES))
     mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + KEYS >= tile.keys)
-    state, weights, decay = softmax.update(state, tiles.hide(scores, column, -key, visible - key), scale)
+    state, weights, decay = softmax.update(state, masks.hide(scores, column, -key, (visible - key)[:, None]), scale)
     packed = registers.pack(weights.to(shared.v.blocks.dtype))
     key += KEYS
 
@@ -236,7 +236,7 @@ def _attend_tile(
             ring.signal(shared.k.free, turn_of(step + 1, STAGES))
             if closing:
                 mbarrier.arrive(shared.q.free.index(mine.stage), pred=key + KEYS >= tile.keys)
-                scores = tiles.hide(scores, column, 0, visible - key)
+                scores = masks.hide(scores, column, 0, (visible - key)[:, None])
             state, weights, decay = softmax.update(state, scores, scale)
             acc, _ = hopper.warpgroup_mma_wait(0, deps=[summing, operand])
             ring.signal(shared.v.free, turn_of(step, STAGES))

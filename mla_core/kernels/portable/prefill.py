@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels import softmax, tiles
+from mla_core.kernels import masks, softmax, tiles
 from mla_core.kernels.numerics import dot, narrow
 from mla_core.kernels.rows import Rows, row_start
 from mla_core.kernels.tiles import Batch, Tile
@@ -60,7 +60,7 @@ def portable_prefill(
         keys, own = tile.key_start + key + column, (key + column >= 0)[:, None]  # A neighbour's may be NaN.
         scores = _score(queries, k, k_rope, keys, tile, own, config)
         if (key < 0) | (key >= tiles.diagonal(batch, tile, config.rows)):
-            scores = tiles.hide(scores, column, -key, visible - key)
+            scores = masks.hide(scores, column, -key, (visible - key)[:, None])
         state, weights, decay = softmax.update(state, scores, tl.cast(scale, tl.float32))
         values = _load_block(v, keys, tile, own & wanted, 0, WIDTH)
         acc = dot(narrow(weights, values.dtype), values, acc * decay[:, None])
