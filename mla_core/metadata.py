@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from mla_core import checks, devices
-from mla_core.kernels.launch import constants, launch
+from mla_core.kernels.launch import Launcher, constants
 from mla_core.kernels.pieces import RECORD
 from mla_core.kernels.portable.plan import MAX_TEAM, Requests, plan_pieces
 from mla_core.spec import CacheSpec
@@ -80,8 +80,9 @@ class MetadataBuilder:
         if self.family != "torch":
             bounds = (self.max_tokens, min(max_query_len, self.max_tokens), max_length)
             requests = Requests(kv_lens, query_starts, size, self.heads, *bounds, int(causal))
-            grid = (self.config.workers,)
-            launch(plan_pieces, grid, self.device, *requests, self.plan, constants(self.config), num_warps=1)
+            with Launcher(self.device, (self.config, kv_lens.dtype, query_starts.dtype)) as launch:
+                arguments = (*requests, self.plan, constants(self.config))
+                launch(plan_pieces, (self.config.workers, 1, 1), arguments, num_warps=1)
         self.planned_table = page_table.data_ptr()
         return Step(self, page_table, kv_lens, query_starts, max_query_len, causal)
 

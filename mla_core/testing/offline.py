@@ -2,20 +2,16 @@
 
 with compiling_for(GPUS["sm90"]) as kernels:
     mla.decode(...)  # CPU tensors stand in for the operands, and nothing runs.
-print(*map(resources, kernels))
+print([kernel.metadata.shared for kernel in kernels])
 """
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from mla_core import devices
@@ -35,14 +31,6 @@ GPUS = {
 }
 
 
-class Resources(NamedTuple):
-    name: str
-    shared_bytes: int
-    registers: int
-    spilled_bytes: int
-    serialises_wgmma: bool
-
-
 @contextlib.contextmanager
 def compiling_for(gpu: Device) -> Iterator[list[Any]]:
     """Inside, ops choose their kernels as on `gpu` and compile them into the yielded list."""
@@ -60,16 +48,3 @@ def compiling_for(gpu: Device) -> Iterator[list[Any]]:
         mock.patch.object(devices, "describe", lambda _: gpu),
     ):
         yield kernels
-
-
-def resources(kernel: Any) -> Resources:
-    """What ptxas says of a kernel compiled for an NVIDIA GPU."""
-    arch = kernel.metadata.target.arch
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/kernel.ptx", "w") as ptx:
-        print(kernel.asm["ptx"], file=ptx, flush=True)
-        command = [get_ptxas(arch).path, "-v", f"-arch=sm_{arch}{'a' * (arch >= 90)}", ptx.name]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    registers, spilled = (
-        int(re.findall(pattern, report)[0]) for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
-    )
-    return Resources(kernel.name, kernel.metadata.shared, registers, spilled, "serialized" in report)

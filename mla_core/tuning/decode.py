@@ -16,6 +16,9 @@ from mla_core.spec import CacheSpec
 
 BLOCK_ROWS = (16, 32, 64)
 TERMS = {FP8: 1, torch.bfloat16: 2, torch.float16: 3}
+# The scorer gets what these leave of 512.
+FULL_SUMS = {"value_registers": 192, "loader_registers": 24}
+NARROW_SUMS = {"value_registers": 136, "loader_registers": 40}
 
 
 class DecodeConfig(NamedTuple):
@@ -38,7 +41,8 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
 def plan_config(spec: CacheSpec, device: Device, family: Family) -> PlanConfig:
     if family == "hopper" and not hopper_obstacle(spec, spec.dtype):
         return PlanConfig(device.processors, block_rows=64, start_cost=2)
-    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, rows, 32, device))
+    # Where shared memory is short, whole tiles of keys are worth more than rows.
+    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, rows, 64, device))
     return PlanConfig(device.processors, block_rows, start_cost=2)
 
 
@@ -70,22 +74,10 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype) -> HopperConfi
     if box < 16 or spec.layout == "shuffled":
         box = 0
     if not spec.is_fp8:
-        return HopperConfig(
-            fp8=False,
-            rows=64,
-            terms=1,
-            box=box,
-            stages=2,
-            in_flight=1,
-            slack=3,
-            value_registers=184,
-            loader_registers=40,
-        )
-    terms, (values, loader) = TERMS[query_dtype], (192, 24) if rows == 64 else (136, 40)
+        return HopperConfig(fp8=False, rows=64, terms=1, box=box, stages=2, in_flight=1, slack=3, **FULL_SUMS)
+    terms, registers = TERMS[query_dtype], FULL_SUMS if rows == 64 else NARROW_SUMS
     stages = 5 - terms  # A term takes as much shared memory as a tile.
-    return HopperConfig(
-        True, rows, terms, box, stages, in_flight=2, slack=6, value_registers=values, loader_registers=loader
-    )
+    return HopperConfig(fp8=True, rows=rows, terms=terms, box=box, stages=stages, in_flight=2, slack=6, **registers)
 
 
 def _portable(spec: CacheSpec, rows: int, device: Device) -> PortableConfig:
