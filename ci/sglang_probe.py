@@ -45,6 +45,7 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
 
         _expand_sooner(attention)
         watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
+        watch(attention.Backend, "forward_decode", _alignment)
         watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
         watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
         watch(attention.Backend, "cache", _settings)
@@ -73,6 +74,15 @@ def _expand_sooner(attention: Any) -> None:
 def _path(name: str, backend: Any) -> list[str]:
     lens = backend.forward_metadata.host_lens
     return [f"{name} {'decode' if lens is None else 'extend' if any(lens[1]) else 'prefill'}"]
+
+
+def _alignment(backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *args: Any, **options: Any) -> list[str]:
+    """A request's keys must end at its last query. A drafter that is one short only loses some drafts."""
+    if q.is_cuda:  # A graph cannot look.
+        return []
+    last = backend.forward_metadata.query_starts[1:].long() - 1
+    ends = batch.positions[last] + 1 == backend.forward_metadata.kv_lens
+    return [] if ends[batch.out_cache_loc[last] != 0].all() else ["misaligned keys"]
 
 
 def _settings(backend: Any, layer: Any) -> list[str]:

@@ -20,6 +20,7 @@ DRAFT_SIZES = {
     "n_group": 2,
     "topk_group": 1,
 }
+SMALL_TOWER = {"num_hidden_layers": 1, "vt_hidden_size": 1152, "text_hidden_size": 256}
 FP8_KEYS = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -79,6 +80,17 @@ def kimi(path):
         return checkpoints.kimi_linear(path)
 
 
+def with_vision(path, architecture, model_type, **config):
+    """The language model inside the class that published checkpoints name. No test sends an image."""
+    text_config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text("{}")
+
+    def nested(weights):
+        return {f"language_model.{name}": weight for name, weight in weights.items()}
+
+    return edit(path, nested, architectures=[architecture], model_type=model_type, text_config=text_config, **config)
+
+
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
     "mtp": mtp,
@@ -86,5 +98,8 @@ CHECKPOINTS = {
     "12-heads": deepseek_v2,
     "glm": glm,
     "kimi": kimi,
-    "kimi-k3": lambda path: edit(kimi(path), architectures=["KimiK3LinearForCausalLM"]),
+    "kimi-k3": lambda path: with_vision(kimi(path), "KimiK3ForConditionalGeneration", "kimi_k3"),
+    "deepseek-k25": lambda path: with_vision(
+        checkpoints.deepseek(path), "KimiK25ForConditionalGeneration", "kimi_k25", vision_config=SMALL_TOWER
+    ),
 }

@@ -32,7 +32,7 @@ def each(*names):
 
 def unscaled(name):
     """The checkpoint of the same model that transformers and the stock backend can both run."""
-    return ENGINES[name].checkpoint.replace("scales", "deepseek").removesuffix("-k3")
+    return ENGINES[name].checkpoint.replace("scales", "deepseek").removesuffix("-k3").removesuffix("-k25")
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +94,7 @@ EVENTS = {
     "host-cache": ALL_PATHS,
     "kimi": {"segmented pages of 64", "6 heads", *ALL_PATHS},
     "kimi-k3": {"plain pages of 64", "6 heads", *ALL_PATHS},
+    "kimi-k25": {"shuffled pages of 64", "16 heads", *ALL_PATHS},
     "two-ranks": {"segmented pages of 3", "6 heads", *ALL_PATHS},
     "idle-rank-mtp": {"16 heads", "mode IDLE", "plan TARGET_VERIFY", *ALL_PATHS},
     "two-stages": {"shuffled pages of 64", "20 heads", *ALL_PATHS},
@@ -107,6 +108,7 @@ REPLAYS = {
 @each(*ENGINES)
 def test_settings_take_effect_and_every_path_is_met(name, outcome):
     assert EVENTS[name] - outcome(name).events == set()
+    assert "misaligned keys" not in outcome(name).events
 
 
 @pytest.mark.gpu

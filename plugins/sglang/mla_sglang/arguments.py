@@ -21,6 +21,8 @@ MODELS = frozenset(
         "DeepseekV3ForCausalLM",
         "DeepseekV3ForCausalLMNextN",
         "Glm4MoeLiteForCausalLM",
+        "KimiK25ForConditionalGeneration",
+        "KimiK3ForConditionalGeneration",
         "KimiK3LinearForCausalLM",
         "KimiLinearForCausalLM",
     }
@@ -100,6 +102,8 @@ def _features(view: Any) -> Iterator[str]:
     for phase, usual in (("decode", "full"), ("prefill", "breakable")):
         if (kind := getattr(view.cuda_graph_config, phase).backend) not in (usual, "disabled"):
             yield f"{kind} {phase} graphs are not supported: use --cuda-graph-backend-{phase} {usual} or disabled"
+    if settings.kernels() == "torch" and view.device == "cuda" and view.cuda_graph_config.decode.backend != "disabled":
+        yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --disable-decode-cuda-graph"
     if view.device not in ("cuda", "cpu") or torch.version.hip:
         yield "SGLang takes other paths off NVIDIA GPUs: choose another attention backend"
 
