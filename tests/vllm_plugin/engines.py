@@ -38,7 +38,7 @@ LAZY_CACHE = {"kv_cache_memory_bytes": None} if ON_GPU else {}
 # A GPU engine compiles the model by default. A CPU can at least trace it and cut it into pieces.
 TRACING = {"mode": "VLLM_COMPILE", "backend": "eager", "compile_sizes": [], "cudagraph_mode": "NONE"}
 COMPILED = {} if ON_GPU else {"enforce_eager": False, "compilation_config": TRACING | {"custom_ops": ["none"]}}
-# The interpreter takes minutes where the kernels are not the subject.
+# The interpreter takes minutes, so on a CPU only one engine for each layout runs the kernels.
 TWINS = {} if ON_GPU else {"MLA_KERNELS": "torch"}
 
 
@@ -57,8 +57,8 @@ ENGINES = {
     "ragged-mtp": Engine("mtp", OUR_PREFILL | {"speculative_config": MTP | {"enable_adaptive_verification": True}}),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
     # Only on a GPU can vLLM's own prefill read an FP8 prefix.
-    "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, {"MLA_FP8_QUERY": "ON"}),
-    "huge-pages-unfused": Engine("12-heads", {"block_size": 10000}, fused=False),
+    "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, TWINS | {"MLA_FP8_QUERY": "ON"}),
+    "huge-pages-unfused": Engine("12-heads", {"block_size": 10000}, TWINS, fused=False),
     "connector": Engine("12-heads", {"enable_prefix_caching": False}, TWINS, connector=True),
     "two-ranks": Engine("12-heads", {"tensor_parallel_size": 2}, TWINS),
     "kimi": Engine("kimi-linear", OUR_PREFILL, fused=False),
