@@ -1,6 +1,7 @@
 """The real engine against transformers: in float32 on a CPU; in bfloat16 and under graphs on a GPU."""
 
 import functools
+import importlib.util
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,8 @@ pytestmark = pytest.mark.slow
 UNAVAILABLE = {}
 if not ON_GPU:
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
+elif importlib.util.find_spec("cutlass") is None:
+    UNAVAILABLE |= dict.fromkeys(("kimi", "kimi-k3"), "on a GPU, SGLang's Kimi models import cutlass")
 if torch.cuda.device_count() == 1:
     UNAVAILABLE |= dict.fromkeys(("two-ranks", "idle-rank-mtp", "two-stages"), "needs two GPUs, or none")
 
