@@ -170,8 +170,8 @@ def _check_step(cache: KVCache, step: Step) -> None:
         raise ValueError(f"step was built for {builder.spec}; the cache is {cache.spec}")
     if builder.device != cache.device:
         raise ValueError(f"step was built on {builder.device}; the cache is on {cache.device}")
-    if builder.planned_table != step.page_table.data_ptr():
-        raise ValueError("step is out of date: its builder has since planned another page table")
+    if builder.planned != step.addresses:
+        raise ValueError("step is out of date: its builder has since planned a step from other tensors")
 
 
 def _check_values(cache: KVCache, step: Step, tokens: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -28,6 +29,10 @@ class Step:
     max_query_len: int
     causal: bool
 
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        return self.page_table.data_ptr(), self.kv_lens.data_ptr(), self.query_starts.data_ptr()
+
 
 class MetadataBuilder:
     """Holds one plan, in a buffer that never moves, and no scratch.
@@ -48,7 +53,7 @@ class MetadataBuilder:
         # A record for each worker, for each cut, and for each row block once its band is filled up.
         records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
         self.plan = torch.zeros(records, RECORD.value, dtype=torch.int32, device=self.device)
-        self.planned_table = 0  # The address of the latest step's page table.
+        self.planned: tuple[int, ...] = ()  # The `addresses` of the latest step.
 
     def build(
         self,
@@ -83,8 +88,9 @@ class MetadataBuilder:
             with Launcher(self.device, (self.config, kv_lens.dtype, query_starts.dtype)) as launch:
                 arguments = (*requests, self.plan, constants(self.config))
                 launch(plan_pieces, (self.config.workers, 1, 1), arguments, num_warps=1)
-        self.planned_table = page_table.data_ptr()
-        return Step(self, page_table, kv_lens, query_starts, max_query_len, causal)
+        step = Step(self, page_table, kv_lens, query_starts, max_query_len, causal)
+        self.planned = step.addresses
+        return step
 
 
 def check_sizes(spec: CacheSpec, heads: int, max_requests: int, max_tokens: int) -> None:

@@ -107,4 +107,4 @@ def test_no_folder_on_the_path_shadows_an_engine():
     ours = [Path(entry).resolve() for entry in sys.path if Path(entry).resolve().is_relative_to(ROOT)]
     sources = [folder for folder in ours if "site-packages" not in folder.parts]
     assert ROOT in sources
-    assert not [folder / engine for folder in sources for engine in ENGINES if (folder / engine).exists()]
+    assert not [folder / engine for folder in sources for engine in ENGINES if (folder / engine).is_dir()]

@@ -40,7 +40,7 @@ MODELS = {
     }}),
     "longcat-flash": ("longcat_flash", {
         "num_layers": 1, "ffn_hidden_size": 16, "expert_ffn_hidden_size": 16, "n_routed_experts": 2, "moe_topk": 2,
-        "zero_expert_num": 1,
+        "zero_expert_num": 1, "num_hidden_layers": 2,
     }),
     "mistral-small-4": ("mistral4", DENSE | {"rope_parameters": YARN | {
         "factor": 128.0, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 128,

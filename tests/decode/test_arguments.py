@@ -114,6 +114,13 @@ def test_refusals_write_nothing(change, error, message, case):
     assert out.isnan().all()
 
 
+def test_a_step_that_is_out_of_date_is_refused(case):
+    step = case.build()
+    case.builder.build(case.page_table, case.kv_lens - 1, case.query_starts, 3)
+    with pytest.raises(ValueError, match="step is out of date"):
+        case.decode(step)
+
+
 def test_page_ids_are_checked_on_request(case, monkeypatch):
     monkeypatch.setenv("MLA_CHECK", "1")
     case.verify(*case.decode())  # The junk past each request's last page is legal.
