@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,12 @@ from ci import agreement, sglang_engine
 pytestmark = pytest.mark.slow
 
 
+def listens(port):
+    """The server announces its start before it accepts connections."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture
 def server(checkpoint, tmp_path):
     port, log = sglang_engine.free_port(), tmp_path / "log"
@@ -31,7 +38,7 @@ def server(checkpoint, tmp_path):
         process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
     try:
         deadline = time.monotonic() + sglang_engine.JOB_SECONDS
-        while "Application startup complete" not in (output := log.read_text()):
+        while "Application startup complete" not in (output := log.read_text()) or not listens(port):
             assert process.poll() is None and time.monotonic() < deadline, output
             time.sleep(0.5)
         assert "mla_core: 16 heads, plain pages of 64" in output

@@ -64,14 +64,17 @@ def reasons_for_what_needs_gpus(model, log):
 
     config = EngineArgs(str(model), **vllm_engine.OPTIONS).create_engine_config()
 
-    def reasons(**options):
-        options = AttentionSelectorConfig(576, config.model_config.dtype, "auto", None, use_mla=True, **options)
+    def reasons(cache="auto", **options):
+        options = AttentionSelectorConfig(576, config.model_config.dtype, cache, None, use_mla=True, **options)
         with set_current_vllm_config(config):
             return Backend.validate_configuration(device_capability=DeviceCapability(9, 0), **options._asdict())
 
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True
     found = {name: reasons(**{name: True}) for name in ("use_dcp", "use_pcp", "use_sparse", "use_non_causal")}
     found["plain"] = reasons(use_kv_connector=True)
+    architecture, config.model_config._architecture = config.model_config.architecture, "KimiLinearForCausalLM"
+    found["Kimi in FP8"] = reasons("fp8")
+    config.model_config._architecture = architecture
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     os.environ["MLA_KERNELS"] = "torch"
     found["twins"] = reasons()
@@ -96,6 +99,7 @@ def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
             "MLA_CACHE_LAYOUT is segmented, but another plugin's MLA layer may expect plain pages: "
             "unset MLA_CACHE_LAYOUT"
         ],
+        "Kimi in FP8": ["vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: use --kv-cache-dtype auto"],
         "compile pass": [
             "MLA_CACHE_LAYOUT is segmented, but the compile pass fuse_rope_kvcache_cat_mla writes plain pages: "
             "unset MLA_CACHE_LAYOUT, or turn it off in -cc.pass_config"

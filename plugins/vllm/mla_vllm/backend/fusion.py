@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
@@ -81,6 +82,8 @@ def _fuse(outer: Any, name: str, inner: Any) -> None:
     """Exact types only: a model's subclass may use the rope or the cache in its own way."""
     if type(outer) is not MultiHeadLatentAttentionWrapper or type(inner) is not MLAAttention:
         return
+    if get_current_vllm_config().compilation_config.pass_config.fuse_attn_quant:
+        return  # That pass rebuilds the attention op, and would drop the positions.
     rope = outer.rotary_emb
     if (
         inner.attn_backend.get_name() == NAME

@@ -21,6 +21,7 @@ ANY_LAYOUT_MODELS = frozenset(
         "KimiK25ForConditionalGeneration",
     }
 )
+KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
 
 DRAFTER = 'give the drafter its own "attention_backend" in --speculative-config'
 # vLLM's own checks name what is unsupported; these say how to turn it off.
@@ -44,7 +45,7 @@ def page_multiple() -> int:
 
 def refusals(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
     yield from _page_size(config)
-    yield from _dtypes(dtype, cache_dtype)
+    yield from _dtypes(config, dtype, cache_dtype)
     if settings.kernels() == "torch" and config.compilation_config.cudagraph_mode.has_full_cudagraphs():
         yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"
     if (layout := settings.cache_layout()) != "plain":
@@ -62,10 +63,14 @@ def _page_size(config: VllmConfig) -> Iterator[str]:
         yield f"{name} is {size}, but the {settings.cache_layout()} layout needs a multiple of {page_multiple()}"
 
 
-def _dtypes(dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
+def _dtypes(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
     if dtype == torch.float32 and not current_platform.is_cpu():
         yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
-    if cache_dtype in ("fp8", "fp8_e4m3") and current_platform.fp8_dtype() != torch.float8_e4m3fn:
+    if cache_dtype not in ("fp8", "fp8_e4m3"):
+        return
+    if config.model_config.architecture in KIMI_LAYER_MODELS and not current_platform.is_device_capability_family(100):
+        yield "vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: use --kv-cache-dtype auto"
+    if current_platform.fp8_dtype() != torch.float8_e4m3fn:
         yield f"FP8 here is {current_platform.fp8_dtype()}, which the kernels do not take: use --kv-cache-dtype auto"
 
 
