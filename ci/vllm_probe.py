@@ -35,6 +35,7 @@ class Probe:
 
     def compiled_kernels(self) -> Counter[str]:
         """How many variants of each of the core's kernels this process holds."""
+        gc.unfreeze()  # vLLM freezes the heap after start-up, which hides it from `get_objects`.
         kernels = (kernel for kernel in gc.get_objects() if issubclass(type(kernel), triton.JITFunction))
         return Counter(
             kernel.__name__
