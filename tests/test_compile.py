@@ -58,6 +58,11 @@ def short(value):
     return {BF16: "bf16", FP16: "fp16", FP8: "fp8"}.get(value) or str(value).replace(" ", "")
 
 
+SPILLS_ON_3_6 = pytest.mark.xfail(
+    triton.__version__.startswith("3.6"), reason="a known fault: the scorer's loop spills one register", strict=True
+)
+
+
 @pytest.mark.parametrize(
     ("spec", "query_dtype", "heads"),
     [
@@ -67,7 +72,7 @@ def short(value):
         (CacheSpec(dtype=FP8), FP8, 16),
         (CacheSpec(dtype=FP8), FP8, 128),
         (CacheSpec(16, dtype=FP8), FP8, 32),
-        (CacheSpec(1, dtype=FP8), FP8, 128),
+        pytest.param(CacheSpec(1, dtype=FP8), FP8, 128, marks=SPILLS_ON_3_6),
         (CacheSpec(dtype=FP8), BF16, 16),
         (CacheSpec(dtype=FP8), BF16, 128),
         (CacheSpec(dtype=FP8), FP16, 32),
