@@ -13,5 +13,4 @@ def _first(owner: object, *names: str) -> Any:
 sync_partition = _first(gl, "barrier", "thread_barrier")
 reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
-tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
 copy_async = _first(async_copy, "async_load", "async_copy_global_to_shared")
