@@ -82,7 +82,7 @@ class KVCache:
     ) -> None:
         """Stores real values, `[T, latent_dim]` and `[T, rope_dim]`. Tokens past the end of `slots` are skipped."""
         skip_slot = check_keys(self, slots, latent, k_rope, skip_slot)
-        if self._uses_twins():
+        if devices.uses_twins(self.device):
             twin.write(self, slots, latent, k_rope, skip_slot)
         else:
             launch_store(self, slots, latent, k_rope, skip_slot)
@@ -100,7 +100,7 @@ class KVCache:
             dtype = torch.bfloat16 if spec.is_fp8 else spec.dtype
         if dtype not in checks.FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, checks.FLOATS))}")
-        if self._uses_twins():
+        if devices.uses_twins(self.device):
             latent, k_rope = twin.read(self, slots, skip_slot)
             return latent.to(dtype), k_rope.to(dtype)
         latent = torch.empty(len(slots), spec.latent_dim, dtype=dtype, device=device)
@@ -118,15 +118,12 @@ class KVCache:
         count = len(source_slots)
         if len(target_slots) != count:
             raise ValueError(f"target_slots has {len(target_slots)} entries; it must have {count}, as source_slots has")
-        if self._uses_twins():
+        if devices.uses_twins(self.device):
             twin.copy(self, source_slots, target_slots, skip_slot)
             return
         staging = operand(self._storage.new_empty(count, self._spec.width))
         for to_staging in (True, False):
             self._launch(copy_kernel, count, skip_slot, source_slots, target_slots, staging, TO_STAGING=to_staging)
-
-    def _uses_twins(self) -> bool:
-        return devices.family(devices.describe(self.device)) == "torch"
 
     def _launch(
         self, kernel: triton.JITFunction, count: int, skip_slot: int, *tensors: torch.Tensor, **flags: bool

@@ -36,6 +36,13 @@ def tensor(
         raise ValueError(f"{name} has strides {value.stride()}; its last stride must be 1")
 
 
+def writable(name: str, tensor: torch.Tensor) -> None:
+    """Refuses an expanded view, whose rows are all the same memory."""
+    strides = tensor.stride()
+    if 0 in strides and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True)):
+        raise ValueError(f"{name} has strides {strides}; it is written, so its rows must not share memory")
+
+
 def instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}; got {type(value).__name__}")

@@ -23,7 +23,6 @@ from mla_core.kernels.rows import rows_of
 from mla_core.metadata import Step, check_sizes
 from mla_core.reference import decode as twin
 from mla_core.spec import CacheSpec
-from mla_core.store import check_writable
 from mla_core.tuning import decode as tuning
 
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -84,7 +83,7 @@ def decode(
         out = first.new_empty(shape, dtype=torch.bfloat16 if first.dtype == FP8 else None)
     else:
         checks.tensor("out", out, shape, FLOATS, cache.device)
-        check_writable("out", out)
+        checks.writable("out", out)
     lse = out.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
 
     if step.builder.family == "torch":

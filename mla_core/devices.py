@@ -63,3 +63,8 @@ def family(device: Device) -> Family:
     if wanted == "torch" or (device.arch == "cpu" and not INTERPRETED):
         return "torch"
     return "hopper" if wanted == "auto" and device.arch == "sm90" and not INTERPRETED else "portable"
+
+
+def uses_twins(device: torch.device) -> bool:
+    """Whether ops on this device run their PyTorch twins in place of kernels."""
+    return family(describe(device)) == "torch"

@@ -97,13 +97,9 @@ def _check(
             checks.within("page_table", pages[: triton.cdiv(prefix, spec.page_size)], 0, len(cache.storage) - 1)
 
 
-def _uses_twins(device: torch.device) -> bool:
-    return devices.family(devices.describe(device)) == "torch"
-
-
 def _slots(plan: ExtendPlan, group: Group, chunk: Chunk) -> torch.Tensor:
     table, page_size = plan._page_table, plan._spec.page_size
-    if _uses_twins(table.device):
+    if devices.uses_twins(table.device):
         return twin.find_slots(table, page_size, group.requests[:-1], chunk.positions[:-1], chunk.key_starts)
     slots = table.new_empty(chunk.keys, dtype=torch.int64)
     grid = (group.requests.shape[0] - 1, triton.cdiv(chunk.longest, _SLOTS_PER_PROGRAM))
@@ -138,7 +134,7 @@ def _fold(
     last: bool,
 ) -> None:
     tokens, heads, width = out.shape
-    if _uses_twins(out.device):
+    if devices.uses_twins(out.device):
         outs, lses = [out if first else running, *parts.split(tokens)], [lse, *part_lses.split(tokens)]
         lse.copy_(merge(outs, lses, out=out if last else running)[1])
         return

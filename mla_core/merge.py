@@ -12,7 +12,6 @@ from mla_core.kernels.launch import launch
 from mla_core.kernels.portable.merge_pair import merge_pair_kernel
 from mla_core.kernels.rows import rows_of
 from mla_core.reference import merge as twin
-from mla_core.store import check_writable
 from mla_core.tuning import copying
 
 Part = tuple[torch.Tensor, torch.Tensor]
@@ -35,9 +34,9 @@ def merge(
         out = first.new_empty(first.shape)
     else:
         checks.tensor("out", out, first.shape, checks.FLOATS, first.device)
-        check_writable("out", out)
+        checks.writable("out", out)
 
-    if devices.family(devices.describe(first.device)) == "torch":
+    if devices.uses_twins(first.device):
         merged, lse = twin.merge(*zip(*parts, strict=True))
         return out.copy_(merged), lse
     # The running result stays in float32, and `out` is written only once every other part has been read.

@@ -28,7 +28,7 @@ def page_table_from_slots(
     if checks.values_wanted(device):
         checks.within("rows", rows[kv_lens > 0], 0, len(slot_table) - 1)
 
-    if devices.family(devices.describe(device)) == "torch":
+    if devices.uses_twins(device):
         return twin.page_table_from_slots(slot_table, rows, kv_lens, page_size)
     width = triton.cdiv(slot_table.shape[1], page_size)
     table = slot_table.new_empty(len(rows), width, dtype=torch.int32)

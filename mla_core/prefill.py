@@ -18,7 +18,6 @@ from mla_core.kernels.launch import Launcher, constants, launch
 from mla_core.kernels.portable.prefill import portable_prefill
 from mla_core.kernels.rows import rows_of
 from mla_core.reference import prefill as twin
-from mla_core.store import check_writable
 from mla_core.tuning import prefill as tuning
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 384, 256
@@ -60,7 +59,7 @@ def prefill(
         out = q.new_empty(shape)
     else:
         checks.tensor("out", out, shape, checks.FLOATS, q.device)
-        check_writable("out", out)
+        checks.writable("out", out)
 
     device = devices.describe(q.device)
     family = devices.family(device)

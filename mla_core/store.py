@@ -44,13 +44,6 @@ def check_keys(
     return skip_slot
 
 
-def check_writable(name: str, tensor: torch.Tensor) -> None:
-    """Refuses an expanded view, whose rows are all the same memory."""
-    strides = tensor.stride()
-    if 0 in strides and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True)):
-        raise ValueError(f"{name} has strides {strides}; it is written, so its rows must not share memory")
-
-
 def launch_store(
     cache: KVCache,
     slots: torch.Tensor,

@@ -13,7 +13,7 @@ from mla_core.kernels.launch import constants
 from mla_core.kernels.portable.store import Queries, Rotation
 from mla_core.kernels.rows import rows_of
 from mla_core.reference import update as twin
-from mla_core.store import check_keys, check_writable, launch_store
+from mla_core.store import check_keys, launch_store
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +73,11 @@ def update_cache(
     else:
         dtypes = checks.FLOATS if q_scale is None else (checks.FP8,)
         checks.tensor("out", out, (tokens, heads, spec.width), dtypes, device)
-        check_writable("out", out)
+        checks.writable("out", out)
 
     if rotation is None:
         rotary = positions = None
-    if devices.family(devices.describe(device)) == "torch":
+    if devices.uses_twins(device):
         twin.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
         return out.copy_(twin.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
     scale = 1.0 if q_scale is None else q_scale
@@ -116,13 +116,13 @@ def update_cache_(
     skip_slot = check_keys(cache, slots, latent, k_rope, skip_slot)
     tokens = latent.shape[0]
     checks.tensor("q_rope", q_rope, (tokens, "heads", cache.spec.rope_dim), checks.FLOATS, cache.device)
-    check_writable("k_rope", k_rope)
-    check_writable("q_rope", q_rope)
+    checks.writable("k_rope", k_rope)
+    checks.writable("q_rope", q_rope)
     rotation = _rotation(cache, rotary, positions, tokens)
 
     if rotation is None:
         cache.write(slots, latent, k_rope, skip_slot=skip_slot)
-    elif devices.family(devices.describe(cache.device)) == "torch":
+    elif devices.uses_twins(cache.device):
         twin.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
         k_rope.copy_(twin.rotate(k_rope[:, None], rotary, positions)[:, 0])
         q_rope.copy_(twin.rotate(q_rope, rotary, positions))
