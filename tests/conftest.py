@@ -39,6 +39,16 @@ def kernels(request, monkeypatch):
 
 
 @pytest.fixture
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["auto", "torch"])
+def kernel_and_twin(request, monkeypatch):
+    monkeypatch.setenv("MLA_KERNELS", request.param)
+
+
+@pytest.fixture
 def workers(monkeypatch):
     """Call it with a number to plan as a device with that many processors would, and so force other cuts."""
     from mla_core import devices

@@ -20,15 +20,7 @@ SPECS = [
 ]
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda s: f"{s.layout}-{s.page_size}-{s.width}-{s.dtype}")
 
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["auto", "torch"])
-def kernel_and_twin(request, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", request.param)
+pytestmark = pytest.mark.usefixtures("seed")
 
 
 def keys(spec, tokens, device, dtype=BF16):

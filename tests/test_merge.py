@@ -6,15 +6,7 @@ from mla_core.reference import merge as twin
 
 BF16 = torch.bfloat16
 
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["auto", "torch"])
-def kernel_and_twin(request, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", request.param)
+pytestmark = pytest.mark.usefixtures("seed")
 
 
 def parts(count, device, tokens=5, heads=3, width=128, dtype=BF16):

@@ -29,15 +29,7 @@ grid = pytest.mark.parametrize(
     ids=[f"{s.layout}-{s.page_size}-{s.width}-{s.dtype}-{style}-{heads}" for s, style, heads in GRID],
 )
 
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["auto", "torch"])
-def kernel_and_twin(request, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", request.param)
+pytestmark = pytest.mark.usefixtures("seed")
 
 
 def step(spec, device, style="gptj", heads=16, tokens=5):
