@@ -40,7 +40,7 @@ class Step:
     def identity(self) -> tuple[object, ...]:
         """Steps that agree in this can use one another's plan."""
         addresses = self.page_table.data_ptr(), self.kv_lens.data_ptr(), self.query_starts.data_ptr()
-        return *addresses, self.causal, self.tree_mask is None, self.shard
+        return *addresses, self.page_table.shape, self.causal, self.tree_mask is None, self.shard
 
 
 class MetadataBuilder(Planner):

@@ -121,8 +121,10 @@ def test_refusals_write_nothing(change, error, message, case):
         lambda c: c.build(causal=False),
         lambda c: c.build(max_query_len=4),
         lambda c: c.build(shard=mla.Shard(0, 2)),
+        lambda c: c.builder.build(c.page_table[:1], c.kv_lens[:1], c.query_starts[:2], 3),
+        lambda c: c.builder.build(c.page_table[:, :1], c.kv_lens, c.query_starts, 3),
     ],
-    ids=["tensors", "causal", "longer", "shard"],
+    ids=["tensors", "causal", "longer", "shard", "fewer requests", "fewer pages"],
 )
 def test_a_step_that_is_out_of_date_is_refused(rebuild, case):
     step = case.build()
