@@ -47,6 +47,7 @@ def extend(
     the cache, and nothing is written to it. `up_project` gets latents in `q`'s dtype. The options are `prefill`'s.
     """
     _check(q, latent, k_rope, cache, plan, up_project)
+    _check_apart(q, out)
     scale = checks.positive("scale", scale)
     k_nope, v = _expand(up_project, latent)
     starts = plan._query_starts
@@ -97,6 +98,14 @@ def _check(
         raise TypeError(f"up_project must be a function from latents to (k_nope, v); got {type(up_project).__name__}")
     if checks.values_wanted(device):
         plan._check_pages(len(cache.storage))
+
+
+def _check_apart(q: torch.Tensor, out: object) -> None:
+    """Each chunk reads `q` again, after `out` has been written. A traced tensor has no address."""
+    if isinstance(out, torch.Tensor) and not torch.compiler.is_compiling() and q.numel():
+        column = (out.data_ptr() - q.data_ptr()) // q.itemsize
+        if 0 <= column < q.shape[2]:
+            raise ValueError(f"out is a view of q, from column {column}; it must have memory of its own")
 
 
 def _expand(up_project: UpProjection, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

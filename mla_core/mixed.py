@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from mla_core import checks
 from mla_core.extend import decode_is_cheaper
 from mla_core.extend_plan import ExtendPlan, Lengths, check_lengths, upload
 from mla_core.geometry import Geometry
@@ -43,6 +44,8 @@ def plan_mixed(
     owner = torch.repeat_interleave(counts)
     positions = upload(torch.arange(tokens) + (ends - counts.cumsum(0))[owner], device)
     pages = page_table[upload(owner, device), positions // spec.page_size]
+    if checks.values_wanted(device):  # A negative page would make a negative slot, which is skipped in silence.
+        checks.within("page_table", pages, 0, 2**31 - 1)
     slots = pages.long() * spec.page_size + positions % spec.page_size
 
     sizes = {"heads": heads, "nope_dim": geometry.nope_dim, "value_dim": geometry.value_dim}

@@ -33,6 +33,7 @@ def page_table_from_slots(
     checks.integer("page_size", page_size, 1, MAX_PAGE_SIZE)
     if checks.values_wanted(device):
         checks.within("rows", rows[kv_lens > 0], 0, len(slot_table) - 1)
+        checks.within("kv_lens", kv_lens, 0, slot_table.shape[1])
 
     if devices.uses_twins(device):
         return twin.page_table_from_slots(slot_table, rows, kv_lens, page_size)

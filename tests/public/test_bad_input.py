@@ -149,6 +149,8 @@ MISMATCHES = [
     ),
     ("MetadataBuilder.build", lambda s: {"causal": False}, "tree_mask is given with causal=False"),
     ("extend", lambda s: {"up_project": lambda latent: latent}, "up_project"),
+    ("extend", lambda s: {"out": s.q[..., :64]}, "out is a view of q, from column 0"),
+    ("extend", lambda s: {"out": s.q[..., 64:]}, "out is a view of q, from column 64"),
 ]
 LIMITS = [
     ("CacheSpec", lambda s: {"page_size": 2**20 + 1}, "page_size is 1048577"),
@@ -202,6 +204,8 @@ VALUES = [
         for index, start in ((0, -1), (2, 3), (2, 10))
     ),
     ("page_table_from_slots", put("rows", 0, 2), "rows holds 2"),
+    *(("page_table_from_slots", put("kv_lens", 1, length), f"kv_lens holds {length}") for length in (-1, 129)),
+    *(("MLAAttention.plan", put("page_table", (1, 0), page), f"page_table holds {page}") for page in (-1, -2)),
 ]
 
 
