@@ -14,6 +14,11 @@ def tidy(word: Any) -> Any:
     return word.strip().lower() if isinstance(word, str) else word
 
 
+def tidy_task(name: Any) -> Any:
+    """The harness minds the letter case of a task's name, and some have capitals."""
+    return "gsm8k" if tidy(name) == "gsm8k" else name
+
+
 Word = BeforeValidator(tidy)
 Engine = Annotated[Literal["core", "vllm", "sglang"], Word]
 Count = Annotated[int, Field(ge=1)]
@@ -93,7 +98,7 @@ class Threshold(Table):
 
 
 class Full(Table):
-    task: Annotated[str, Field(min_length=1), Word]
+    task: Annotated[str, Field(min_length=1), BeforeValidator(tidy_task)]
     metric: Annotated[str, Field(min_length=1), Word]
     shots: Shots
     concurrency: Count

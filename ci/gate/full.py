@@ -150,7 +150,7 @@ def _harness_command(trial: Trial, url: str, output: Path) -> list[str]:
 
 def _read_score(file: Path, settings: Full) -> Score:
     report = json.loads(file.read_text())
-    scores = report["results"][settings.task]
+    scores = {name.lower(): score for name, score in report["results"][settings.task].items()}
     if settings.metric not in scores:
         metrics = "; ".join(name for name in scores if "," in name and "_stderr" not in name)
         raise Failure("crashed", f"{settings.task} has no metric {settings.metric}; it has {metrics}")

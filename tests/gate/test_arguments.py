@@ -1,5 +1,6 @@
 """The case file and the command line: they read as people write them, and a mistake is named before anything starts."""
 
+import json
 import re
 import signal
 import sys
@@ -55,6 +56,15 @@ def test_the_case_file_reads_the_same_however_it_was_saved(form, tmp_path):
 def test_a_mistake_in_the_case_file_is_named(old, new, message, tmp_path):
     with pytest.raises(ValueError, match=f"cases.toml.*{re.escape(message)}"):
         cases.read(reports.edited_cases(tmp_path, (old, new)))
+
+
+def test_a_task_and_its_metric_may_have_capitals(tmp_path):
+    """The harness tells such names apart by their letter case."""
+    edits = ('"gsm8k"', '" tinyGSM8k"'), ("flexible-extract", "maj@K")
+    settings = cases.read(reports.edited_cases(tmp_path, *edits)).full
+    report = {"results": {"tinyGSM8k": {"exact_match,maj@K": 0.5}}, "n-samples": {"tinyGSM8k": {"effective": 100}}}
+    (path := tmp_path / "results.json").write_text(json.dumps(report))
+    assert settings.task == "tinyGSM8k" and full._read_score(path, settings) == (0.5, 100)
 
 
 def test_another_encoding_is_named(tmp_path):
