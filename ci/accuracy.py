@@ -128,7 +128,9 @@ def run(suite: Suite, folder: Path, console: Console) -> list[Result]:
         show = status.update if console.is_terminal else console.print
         jobs = [threads.submit(attempt, check) for check in suite.checks]
         while (progress := wait(jobs, timeout=1 if console.is_terminal else 60)).not_done:
-            newest = max(folder.glob("*.log"), key=os.path.getmtime, default=folder / "none")
+            running = {check.name for check, job in zip(suite.checks, jobs, strict=True) if job in progress.not_done}
+            logs = (log for log in folder.glob("*.log") if log.stem.removesuffix(".harness") in running)
+            newest = max(logs, key=os.path.getmtime, default=folder / "none")
             doing = f"{len(progress.done)} of {len(jobs)} done. {newest.name}: {results.last_line(newest)}"
             show(Text(doing[: console.width - 4]))
         return [job.result() for job in jobs]
