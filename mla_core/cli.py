@@ -202,7 +202,8 @@ def _parser() -> argparse.ArgumentParser:
     stored = commands.add_parser("report", help="print stored results as Markdown")
     stored.set_defaults(command=_report)
     stored.add_argument("file", type=_path, metavar="FILE", help="from bench --output or --json")
-    stored.add_argument("suites", nargs="*", action=_each(str.strip), metavar="SUITE", help="(default: all in FILE)")
+    held = _each(str.strip)
+    stored.add_argument("suites", nargs="*", action=held, default=(), metavar="SUITE", help="(default: all in FILE)")
     for command in (bench, stored):
         command.add_argument("--plot", type=_new_file, metavar="FILE", help="also draw a .png, .svg or .pdf")
     return parser

@@ -113,7 +113,23 @@ def test_report_ignores_added_fields_and_refuses_a_later_format(run, stored):
     assert "upgrade" in run("report", stored)[2]
 
 
-@pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": 1, "rows": [{"timings": [{}]}]}'])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_report_reads_a_file_that_was_saved_again(run, stored, encoding):
+    before = run("report", stored)
+    stored.write_text(stored.read_text(), encoding=encoding)
+    assert run("report", stored) == before
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "[]",
+        "{}",
+        '{"format": 1, "rows": [{"timings": [{}]}]}',
+        '{"format": 1, "rows": [], "device": {}, "versions": {}, "date": ""}',
+    ],
+)
 def test_report_refuses_other_files(run, stored, content):
     stored.write_text(content)
     status, out, err = run("report", stored)
@@ -145,6 +161,7 @@ def test_plot(run, stored, tmp_path):
         ("bench --peers .", "holds none of vLLM's libraries"),
         ("bench --plot plot.doc", ".png, .svg or .pdf"),
         ("bench -o missing/results.json", "a folder that exists"),
+        ("report", "required: FILE\n"),
         ("check decoed", "it must be decode, "),
         ("check --device gpu", "such as 'cuda'"),
         ("check --device cuda:99", "device is cuda:99"),

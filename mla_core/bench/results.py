@@ -51,13 +51,17 @@ class Results:
     notes: list[str] = field(default_factory=list)
     complete: bool = False
 
+    def __post_init__(self) -> None:
+        if "name" not in self.device:
+            raise ValueError("its device has no name")
+
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1)
 
 
 def load(path: Path) -> Results:
     try:
-        stored = json.loads(path.read_text())
+        stored = json.loads(path.read_bytes())
         if stored["format"] <= FORMAT:
             timings = ([_known(Timing, timing) for timing in row["timings"]] for row in stored["rows"])
             rows = [_known(Row, row | {"timings": own}) for row, own in zip(stored["rows"], timings, strict=True)]
