@@ -112,7 +112,7 @@ def decode(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, shard: tuple[int,
 
 
 def graph(draw: Draw, *, spec: mla.CacheSpec) -> None:
-    heads, longest = draw.shape(64, 4)
+    heads, longest = draw.shape(16, 4)  # As DeepSeek on eight ranks. The first trial of "decode" has the widest kernel.
     room = [1 + draw.length(5000) for _ in range(4)]
     case = DecodeCase(spec, heads, room, longest, draw.device, seed=draw.number)
     case.decode()
