@@ -14,6 +14,7 @@ from mla_core.extend import extend
 from mla_core.extend_plan import ExtendPlan
 from mla_core.metadata import MetadataBuilder
 from mla_core.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH, check_width, prefill
+from mla_core.sparse import sparse_attention
 from mla_core.tuning.decode import BLOCK_ROWS
 from mla_core.update import Rotary, update_cache, update_cache_
 
@@ -27,24 +28,85 @@ def warm_up(
     q_scale: checks.Scale | None = None,
     rotary: Rotary | None = None,
     head_dims: tuple[int, int] | None = None,
-    length_dtype: torch.dtype = torch.int32,
+    length_dtype: torch.dtype | None = torch.int32,
     return_lse: bool = False,
+    sparse: bool = False,
     **build_options: Any,
 ) -> Choice:
     """Runs every kernel that a layer can meet at any batch, and says what a decode of `decode_len` tokens gets.
 
     `dtype` is the model's, and `length_dtype` that of `kv_lens`. `q_scale` makes the query FP8. `head_dims`, a head's
     nope and value widths, adds `prefill` and `extend`. The cache is left as it is; the builder's last step is lost.
+
+    With `sparse`, the layer calls `sparse_attention` with the builder's head count, and `length_dtype` is that of its
+    `lengths`, or None. Then `head_dims` adds only `prefill` with whole keys.
     """
-    _check(cache, builder, dtype, decode_len, head_dims, length_dtype)
+    _check(cache, builder, dtype, decode_len, head_dims, length_dtype, sparse)
+    if sparse:
+        _check_sparse(builder, rotary, build_options)
     spec, heads, query_dtype = cache.spec, builder.heads, dtype if q_scale is None else checks.FP8
-    choice = choose_decode(spec, heads, decode_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant)
+    choice = choose_decode(
+        spec, heads, decode_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant, sparse=sparse
+    )
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
     choice = replace(choice, config=f"{shape}; {choice.config}")
     if choice.family == "torch":
         return choice
 
-    zeros = functools.partial(torch.zeros, dtype=dtype, device=cache.device)
+    if sparse:
+        _sparse(cache, heads, dtype, q_scale, length_dtype, return_lse)
+    else:
+        _decode(cache, builder, dtype, q_scale, rotary, length_dtype, return_lse, build_options)
+    if head_dims is not None:
+        if not sparse:
+            _extend(cache, heads, dtype, *head_dims)
+        _prefill(cache, heads, dtype, *head_dims)
+    return choice
+
+
+def _check(
+    cache: KVCache,
+    builder: MetadataBuilder,
+    dtype: object,
+    decode_len: int,
+    head_dims: Any,
+    length_dtype: object,
+    sparse: bool,
+) -> None:
+    checks.instance("cache", cache, KVCache)
+    checks.instance("builder", builder, MetadataBuilder)
+    if (builder.spec, builder.device) != (cache.spec, cache.device):
+        raise ValueError(f"builder is for {builder.spec} on {builder.device}; cache is {cache.spec} on {cache.device}")
+    checks.dtype("dtype", dtype, checks.FLOATS)
+    checks.instance("sparse", sparse, bool)
+    if length_dtype is not None or not sparse:
+        checks.dtype("length_dtype", length_dtype, checks.INDICES)
+    checks.integer("decode_len", decode_len, 1)
+    if head_dims is not None:
+        if not isinstance(head_dims, tuple | list) or len(head_dims) != 2:
+            raise TypeError(f"head_dims is {head_dims!r}; it must be the pair of a head's nope and value widths")
+        check_width("head_dims[0]", head_dims[0], MAX_KEY_WIDTH - cache.spec.rope_dim)
+        check_width("head_dims[1]", head_dims[1], MAX_VALUE_WIDTH)
+
+
+def _check_sparse(builder: MetadataBuilder, rotary: Rotary | None, build_options: dict[str, Any]) -> None:
+    if builder.batch_invariant:
+        raise ValueError("builder has batch_invariant=True, but sparse attention is not batch-invariant; leave it off")
+    if unused := ["rotary"] * (rotary is not None) + list(build_options):
+        raise ValueError(f"sparse=True runs no update and no build; leave out {', '.join(unused)}")
+
+
+def _decode(
+    cache: KVCache,
+    builder: MetadataBuilder,
+    dtype: torch.dtype,
+    q_scale: checks.Scale | None,
+    rotary: Rotary | None,
+    length_dtype: torch.dtype | None,
+    return_lse: bool,
+    build_options: dict[str, Any],
+) -> None:
+    spec, heads, zeros = cache.spec, builder.heads, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
     positions = zeros(1, dtype=torch.int64)
     keys = positions - 1, zeros(1, spec.latent_dim), zeros(1, spec.rope_dim)  # No slot, so nothing is stored.
     world = shard.world if (shard := build_options.get("shard")) else 1  # The ranks' queries are gathered afterwards.
@@ -57,29 +119,25 @@ def warm_up(
     for query_len in {max(rows // heads, 1) for rows in BLOCK_ROWS}:
         step = builder.build(*empty_request, query_len, **build_options)
         decode(q, cache, step, scale=1.0, q_scale=q_scale, out=out, return_lse=return_lse)  # type: ignore[call-overload]
-    if head_dims is not None:
-        _prefill(cache, heads, dtype, *head_dims)
-    return choice
 
 
-def _check(
-    cache: KVCache, builder: MetadataBuilder, dtype: object, decode_len: int, head_dims: Any, length_dtype: object
+def _sparse(
+    cache: KVCache,
+    heads: int,
+    dtype: torch.dtype,
+    q_scale: checks.Scale | None,
+    length_dtype: torch.dtype | None,
+    return_lse: bool,
 ) -> None:
-    checks.instance("cache", cache, KVCache)
-    checks.instance("builder", builder, MetadataBuilder)
-    if (builder.spec, builder.device) != (cache.spec, cache.device):
-        raise ValueError(f"builder is for {builder.spec} on {builder.device}; cache is {cache.spec} on {cache.device}")
-    checks.dtype("dtype", dtype, checks.FLOATS)
-    checks.dtype("length_dtype", length_dtype, checks.INDICES)
-    checks.integer("decode_len", decode_len, 1)
-    if head_dims is not None:
-        if not isinstance(head_dims, tuple | list) or len(head_dims) != 2:
-            raise TypeError(f"head_dims is {head_dims!r}; it must be the pair of a head's nope and value widths")
-        check_width("head_dims[0]", head_dims[0], MAX_KEY_WIDTH - cache.spec.rope_dim)
-        check_width("head_dims[1]", head_dims[1], MAX_VALUE_WIDTH)
+    """Neither the number of tokens nor the width of their lists decides a kernel."""
+    spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
+    q = zeros(1, heads, spec.width, dtype=dtype if q_scale is None else checks.FP8)
+    out = zeros(1, heads, spec.latent_dim)
+    no_keys, lengths = zeros(1, 1, dtype=torch.int32) - 1, zeros(1, dtype=length_dtype) if length_dtype else None
+    sparse_attention(q, cache, no_keys, scale=1.0, lengths=lengths, q_scale=q_scale, out=out, return_lse=return_lse)  # type: ignore[call-overload]
 
 
-def _prefill(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:
+def _extend(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:
     """One extend over a prefix meets every kernel that another can. It gets a page of its own to read."""
     spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
 
@@ -90,5 +148,10 @@ def _prefill(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, valu
     plan = ExtendPlan(spec, zeros(1, 1, dtype=torch.int32), [1], [1], heads=heads)
     q, latent = zeros(1, heads, nope_dim + spec.rope_dim), zeros(1, spec.latent_dim)
     extend(q, latent, zeros(1, spec.rope_dim), page, plan, up_project, scale=1.0)
-    starts = zeros(2, dtype=torch.int32)
-    prefill(q, q, up_project(latent)[1], starts, starts, scale=1.0)  # Whole keys take another kernel than a pair.
+
+
+def _prefill(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:
+    """Whole keys take another kernel than the pair that `extend` gives."""
+    zeros = functools.partial(torch.zeros, dtype=dtype, device=cache.device)
+    q, starts = zeros(1, heads, nope_dim + cache.spec.rope_dim), zeros(2, dtype=torch.int32)
+    prefill(q, q, zeros(1, heads, value_dim), starts, starts, scale=1.0)

@@ -44,3 +44,56 @@ def test_no_batch_needs_another_kernel(heads, q_scale, device, seed):
         )
     assert len(served) >= 9
     assert served <= warmed
+
+
+@pytest.mark.parametrize(
+    ("spec", "heads", "q_scale", "length_dtype", "head_dims"),
+    [
+        (mla.CacheSpec(1), 6, None, torch.int32, (32, 64)),
+        (mla.CacheSpec(16, dtype=FP8), 17, 0.5, torch.int64, None),
+        (mla.CacheSpec(1, dtype=FP8, format="fp8_ds_mla"), 8, None, None, None),
+    ],
+    ids=["prefill", "fp8-query", "packed-without-lengths"],
+)
+def test_a_sparse_layer_gets_its_kernels_and_no_others(spec, heads, q_scale, length_dtype, head_dims, device, seed):
+    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    cache, builder = mla.KVCache.allocate(spec, 48, device), mla.MetadataBuilder(spec, heads, 1, 1, device)
+    cache.write(torch.arange(48, device=device), normal(48, 512), normal(48, 64))
+    before, options = cache.storage.view(torch.uint8).clone(), {"q_scale": q_scale, "return_lse": head_dims is None}
+
+    with record_variants() as warmed:
+        choice = mla.warm_up(
+            cache, builder, torch.bfloat16, head_dims=head_dims, length_dtype=length_dtype, sparse=True, **options
+        )
+    assert torch.equal(cache.storage.view(torch.uint8), before)
+    query_dtype = FP8 if q_scale else torch.bfloat16
+    assert choice.config.endswith(mla.choose_decode(spec, heads, 1, device, query_dtype, sparse=True).config)
+
+    with record_variants() as served:
+        for tokens, width in ((1, 128), (3, 37)):
+            indices = torch.randint(-1, 48, (tokens, width), dtype=torch.int32, device=device)
+            lengths = length_dtype and torch.full((tokens,), 20, dtype=length_dtype, device=device)
+            q = normal(tokens, heads, 576).to(query_dtype)
+            mla.sparse_attention(q, cache, indices, scale=0.1, lengths=lengths, **options)
+        if head_dims:
+            starts = torch.tensor([0, 2, 7], dtype=torch.int32, device=device)
+            mla.prefill(normal(7, heads, 96), normal(7, heads, 96), normal(7, heads, 64), starts, starts, scale=0.1)
+    assert len(served) >= 3
+    assert served == warmed
+
+
+@pytest.mark.parametrize(
+    ("batch_invariant", "options", "message"),
+    [
+        (False, {"sparse": "yes"}, "sparse"),
+        (False, {"length_dtype": None}, "length_dtype"),
+        (False, {"sparse": True, "rotary": mla.Rotary(torch.zeros(16, 64)), "causal": False}, "out rotary, causal"),
+        (True, {"sparse": True}, "builder has batch_invariant=True"),
+    ],
+)
+def test_sparse_and_dense_options_do_not_mix(batch_invariant, options, message, device):
+    cache = mla.KVCache.allocate(mla.CacheSpec(), 1, device)
+    builder = mla.MetadataBuilder(cache.spec, 4, 1, 1, device, batch_invariant=batch_invariant)
+    with record_variants() as launched, pytest.raises((TypeError, ValueError), match=message):
+        mla.warm_up(cache, builder, torch.bfloat16, **options)
+    assert not launched
