@@ -1,5 +1,7 @@
 """vLLM's cache and scratch as the core takes them, for the dense and the sparse backend alike."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +14,21 @@ import mla_core as mla
 
 FP8 = torch.float8_e4m3fn
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+CacheView = Callable[[Any, torch.Tensor, torch.Tensor], mla.KVCache]
 
-# A cache keeps its TMA descriptors. The keys are weak, so that vLLM can free the trial cache of its profiling run.
-_caches = WeakTensorKeyDictionary()
+
+def once_per_storage(view: CacheView) -> CacheView:
+    """A cache keeps its TMA descriptors. The keys are weak, so that vLLM can free its profiling run's trial cache."""
+    caches = WeakTensorKeyDictionary()
+
+    @functools.wraps(view)
+    def look_up(impl: Any, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
+        cache = caches.get(storage)
+        if cache is None or cache.scale is not scale:
+            cache = caches[storage] = view(impl, storage, scale)
+        return cache
+
+    return look_up
 
 
 class EngineMemory:
@@ -36,11 +50,9 @@ class EngineMemory:
         form = "fp8_ds_mla" if self.kv_cache_dtype == "fp8_ds_mla" else "uniform"
         return mla.CacheSpec(page_size, self.kv_lora_rank, self.qk_rope_head_dim, self.cache_dtype, self.layout, form)
 
+    @once_per_storage
     def cache(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
-        cache = _caches.get(storage)
-        if cache is None or cache.scale is not scale:
-            cache = _caches[storage] = mla.KVCache(self.spec(storage.shape[1]), storage.view(self.cache_dtype), scale)
-        return cache
+        return mla.KVCache(self.spec(storage.shape[1]), storage.view(self.cache_dtype), scale)
 
     def scratch(self) -> torch.Tensor | None:
         """vLLM may lock a second micro-batch's workspace before it has run one, so that one gets torch's allocator."""

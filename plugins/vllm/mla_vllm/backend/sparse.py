@@ -3,12 +3,10 @@
 vLLM runs the indexer, writes the cache and turns positions into rows of it. Only the attention is ours.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.logger import init_logger
@@ -24,7 +22,7 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME
 from mla_vllm.backend import refusals
-from mla_vllm.backend.memory import FP8, EngineMemory, Query
+from mla_vllm.backend.memory import FP8, EngineMemory, Query, once_per_storage
 from mla_vllm.backend.metadata import SHORT_EXTEND
 
 logger = init_logger("vllm.mla_core")
@@ -47,8 +45,6 @@ WAYS_OUT = {
     "PCP not supported": "drop --prefill-context-parallel-size",
     "HiSparse not supported": "drop hisparse_config from --attention-config",
 }
-
-_rows = WeakTensorKeyDictionary()
 
 
 class SparseBackend(AttentionBackend):
@@ -131,29 +127,21 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         if attn_metadata is None:
             self.reserve_workspace()
 
+    @once_per_storage
     def rows(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
         """The cache as pages of one token. vLLM's indices count the rows between padded pages too, as slots then do."""
-        cache = _rows.get(storage)
-        if cache is None or cache.scale is not scale:
-            rows, _ = flat_kv_row_view(storage.view(self.cache_dtype), storage.shape[1])
-            cache = _rows[storage] = mla.KVCache(self.spec(1), rows.unsqueeze(1), scale)
-        return cache
+        rows, _ = flat_kv_row_view(storage.view(self.cache_dtype), storage.shape[1])
+        return mla.KVCache(self.spec(1), rows.unsqueeze(1), scale)
 
     def _forward_mqa_kernel(
         self, q: Query, kv_cache: torch.Tensor, rows: torch.Tensor, counts: torch.Tensor, *, layer: Any, **unused: Any
     ) -> tuple[torch.Tensor, None]:
         cache = self.rows(layer.kv_cache, layer._k_scale)  # `kv_cache` may be a new view of it.
-        return self.attend(q, cache, rows, counts, layer._q_scale), None
-
-    def attend(
-        self, q: Query, cache: mla.KVCache, rows: torch.Tensor, counts: torch.Tensor, q_scale: torch.Tensor
-    ) -> torch.Tensor:
         first = q[0] if isinstance(q, tuple) else q
         out = first.new_empty(*first.shape[:2], self.kv_lora_rank, dtype=self.dtype)
-        factor, scratch = q_scale if first.dtype == FP8 else None, self.scratch()
-        return mla.sparse_attention(
-            q, cache, rows, scale=self.scale, lengths=counts, q_scale=factor, out=out, workspace=scratch
-        )
+        q_scale = layer._q_scale if first.dtype == FP8 else None
+        options = {"scale": self.scale, "q_scale": q_scale, "out": out, "workspace": self.scratch()}
+        return mla.sparse_attention(q, cache, rows, lengths=counts, **options), None
 
 
 class SparseBuilder(SparseMLACommonMetadataBuilder):
@@ -180,15 +168,18 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
 
     def _warm_up(self, layer: Any, impl: SparseImpl) -> None:
         """Only the head count decides the kernel, but vLLM's own trial batches may be too small to be shared out."""
-        zeros = functools.partial(torch.zeros, dtype=impl.dtype, device=self.device)
+        impl.scratch()
         cache = mla.KVCache.allocate(impl.spec(1), pages=1, device=self.device, scale=layer._k_scale)
-        no_keys = zeros(1, self.topk_tokens, dtype=torch.int32), zeros(1, dtype=torch.int32)
+        our_prefill = layer.prefill_backend and layer.prefill_backend.get_name() == NAME
         for heads in impl.head_counts:
-            impl.attend(zeros(1, heads, impl.head_size, dtype=impl.query_dtype), cache, *no_keys, layer._q_scale)
-        if layer.prefill_backend and layer.prefill_backend.get_name() == NAME:
-            q, v = (zeros(1, impl.num_heads, width) for width in (impl.qk_head_dim, impl.v_head_dim))
-            starts = zeros(2, dtype=torch.int32)
-            mla.prefill(q, q, v, starts, starts, scale=impl.scale)
+            mla.warm_up(
+                cache,
+                mla.MetadataBuilder(cache.spec, heads, max_requests=1, max_tokens=1, device=self.device),
+                impl.dtype,
+                q_scale=layer._q_scale if impl.query_dtype == FP8 else None,
+                head_dims=(impl.qk_nope_head_dim, impl.v_head_dim) if our_prefill and heads == impl.num_heads else None,
+                sparse=True,
+            )
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
