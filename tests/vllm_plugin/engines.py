@@ -11,7 +11,7 @@ import torch
 
 from ci import agreement, vllm_engine
 from ci.vllm_engine import ON_GPU
-from tests.vllm_plugin import models
+from tests.vllm_plugin import drafts, models
 
 
 @dataclass(frozen=True)
@@ -172,9 +172,7 @@ def exercise(engine, model, folder, outcome, cleanup):
     if "dspark" in extras:
         outcome.draft_errors = draft_errors.tolist()
     if options.get("disable_log_stats") is False:
-        metrics = {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()}
-        drafts = metrics["num_drafts"].value
-        outcome.accepted_drafts = [count / drafts for count in metrics["num_accepted_tokens_per_pos"].values]
+        outcome.accepted_drafts = drafts.accepted_shares(llm)
     if "crowds" in extras:
         outcome.alone, outcome.crowds = alone_and_in_crowds(llm)
     outcome.late_kernels = kernels() - outcome.early_kernels

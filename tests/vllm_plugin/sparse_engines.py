@@ -3,6 +3,7 @@
 from ci import checkpoints, selection, vllm_engine
 from ci.vllm_engine import ON_GPU
 from ci.vllm_probe import Probe
+from tests.vllm_plugin import drafts
 from tests.vllm_plugin.engines import LAZY_CACHE, OUR_PREFILL, TWINS, Engine, Outcome, overlook_other_engines
 from tests.vllm_plugin.models import MTP
 
@@ -89,9 +90,7 @@ def run(engine, model, folder):
     outcome = Outcome(ask("describe"), completions, compiled, ask("compiled_kernels") - compiled)
     outcome.replayed_lengths = lengths
     if "speculative_config" in engine.options:
-        metrics = {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()}
-        drafts, accepted = metrics["num_drafts"].value, metrics["num_accepted_tokens_per_pos"].values
-        outcome.accepted_drafts = [count / drafts for count in accepted]
+        outcome.accepted_drafts = drafts.accepted_shares(llm)
     if ON_GPU and "attention_backend" not in engine.options:
         ask("start_trace")
         vllm_engine.generate(llm, [[8, 9, 10]])

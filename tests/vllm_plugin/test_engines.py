@@ -9,7 +9,7 @@ pytest.importorskip("transformers")
 
 from ci import agreement, checkpoints
 from ci.vllm_engine import ON_GPU
-from tests.vllm_plugin import engines, models
+from tests.vllm_plugin import drafts, engines, models
 from tests.vllm_plugin.engines import ENGINES
 
 pytestmark = pytest.mark.slow
@@ -131,16 +131,12 @@ def test_pages_make_the_round_trip_through_a_connector(name, outcome):
 
 @each("segmented-mtp", "context-parallel", "context-parallel-fp8", "invariant-fp8-mtp")
 def test_drafts_are_accepted_at_every_depth(name, outcome):
-    """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
-    accepted = outcome(name).accepted_drafts
-    print(f"{name}: accepted {accepted}")
-    assert len(accepted) == 3
-    assert all(0.6 ** (depth + 1) < share < 1 for depth, share in enumerate(accepted))
+    drafts.assert_accepted_at_every_depth(name, outcome(name).accepted_drafts)
 
 
 @each("ragged-mtp")
 def test_full_graphs_replay_ragged_batches(name, outcome):
-    assert any(len(set(lengths) - {0}) > 1 for lengths in outcome(name).replayed_lengths)
+    drafts.assert_some_replay_is_ragged(outcome(name).replayed_lengths)
 
 
 @each("plain", "dspark")
