@@ -2,12 +2,12 @@
 
 import functools
 import os
-import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from ci import agreement, checkpoints, sglang_engine, vllm_engine
+from ci.gate.results import require_our_backend
 
 PROMPTS = [[5, 6, 7], list(range(2, 80))]
 TWINS = {} if vllm_engine.ON_GPU else {"MLA_KERNELS": "torch"}
@@ -19,8 +19,7 @@ def through_vllm(model: Path, folder: Path) -> list[agreement.Completion]:
 
 
 def through_sglang(model: Path) -> list[agreement.Completion]:
-    answers = sglang_engine.start(model).generate(**sglang_engine.request(PROMPTS))
-    return list(map(sglang_engine.completion, PROMPTS, answers))
+    return sglang_engine.generate(sglang_engine.start(model), PROMPTS)
 
 
 def main(engine: str, folder: Path) -> None:
@@ -34,7 +33,7 @@ def main(engine: str, folder: Path) -> None:
     else:
         os.environ.update(sglang_engine.VARIABLES)
         completions = sglang_engine.in_process(functools.partial(through_sglang, model), folder, TWINS)
-    assert re.search(r"(?i)mla_core: .* kernels", (folder / "log").read_text()), "the plugin logged no start"
+    require_our_backend(folder / "log")
     gap = agreement.compare(agreement.load_reference(model), completions).gap
     assert gap <= (0.2 if vllm_engine.ON_GPU else 1e-4), f"a log-probability is {gap} from that of transformers"
 

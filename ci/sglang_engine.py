@@ -136,3 +136,7 @@ def completion(prompt: list[int], answer: dict[str, Any]) -> agreement.Completio
     tokens = [token for _, token, _ in info["output_token_logprobs"]]
     logprobs = [{token: value for value, token, _ in top} for top in info["output_top_logprobs"]]
     return agreement.Completion(prompt, tokens, logprobs, info["cached_tokens"])
+
+
+def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:
+    return list(map(completion, prompts, llm.generate(**request(prompts))))

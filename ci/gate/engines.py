@@ -70,7 +70,7 @@ def _start_sglang(case: Case, model: Path, log: Path) -> Generate:
         yarn = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 1024}
         options["json_model_override_args"] = json.dumps({"rope_parameters": config["rope_parameters"] | yarn})
     llm = sglang_engine.start(model, **options | case.sglang)
-    return lambda prompts: list(map(sglang_engine.completion, prompts, llm.generate(**sglang_engine.request(prompts))))
+    return lambda prompts: sglang_engine.generate(llm, prompts)
 
 
 ENGINES = {
