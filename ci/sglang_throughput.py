@@ -6,17 +6,14 @@ engines start side by side; then each has the GPU to itself in turn.
 
 import functools
 import itertools
-import multiprocessing
 import os
-import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ci import sglang_engine, throughput
-from ci.throughput import DECODE_STEPS, STEP_TOKENS, TRAFFIC, Engine, Timing, Timings
+from ci.throughput import DECODE_STEPS, STEP_TOKENS, TRAFFIC, Engine, Timing, Timings, Turn
 
 OURS = "mla_core"
 
@@ -57,44 +54,28 @@ def start(engine: Engine, folder: Path) -> Any:
     )
 
 
-def measure(engine: Engine, folder: Path, ready: dict[Engine, Any], done: dict[Engine, Any]) -> dict[str, Timing]:
-    """An engine neither starts nor stops during another's turn, and gives its scratch back after its own."""
+def measure(engine: Engine, folder: Path, turn: Turn) -> dict[str, Timing]:
+    """An engine holds its scratch only during its own turn."""
     llm, long_prompt = start(engine, folder), throughput.prompts(1, STEP_TOKENS + 256)
     for prompts in (long_prompt, throughput.prompts(64, 32)):  # Compiles what start-up has left.
         time_batch(llm, prompts, steps=2)
     llm.flush_cache()
-    ready[engine].set()
-    for event in [*ready.values(), *[*done.values()][: [*done].index(engine)]]:
-        event.wait()
-    time_batch(llm, long_prompt, steps=2)  # Takes the scratch again.
-    timings = throughput.time_traffic(functools.partial(time_batch, llm))
-    print(engine, timings, flush=True)
-    llm.flush_cache()
-    done[engine].set()
-    for event in done.values():
-        event.wait()
+    with turn.take():
+        time_batch(llm, long_prompt, steps=2)  # Takes the scratch again.
+        timings = throughput.time_traffic(functools.partial(time_batch, llm))
+        print(engine, timings, flush=True)
+        llm.flush_cache()
     return timings
 
 
 def compare(engines: list[Engine], root: Path) -> Timings:
-    """An engine that fails is reported and left out."""
     os.environ.update(sglang_engine.VARIABLES)
-    with multiprocessing.get_context("spawn").Manager() as manager, ThreadPoolExecutor(len(engines)) as threads:
-        ready, done = ({engine: manager.Event() for engine in engines} for _ in range(2))
+    folders = {engine: throughput.write_config(engine.heads, root / "-".join(map(str, engine))) for engine in engines}
 
-        def run(engine: Engine, folder: Path) -> dict[str, Timing]:
-            try:
-                return sglang_engine.in_process(functools.partial(measure, engine, folder, ready, done), folder, {})
-            except (RuntimeError, ValueError, ImportError) as error:
-                print(f"{engine} failed: {error}", file=sys.stderr, flush=True)
-                return {}
-            finally:
-                ready[engine].set()
-                done[engine].set()
+    def run(engine: Engine, turn: Turn) -> dict[str, Timing]:
+        return sglang_engine.in_process(functools.partial(measure, engine, folders[engine], turn), folders[engine], {})
 
-        folders = [throughput.write_config(engine.heads, root / "-".join(map(str, engine))) for engine in engines]
-        results = zip(engines, threads.map(run, engines, folders), strict=True)
-        return {engine: timings for engine, timings in results if timings}
+    return throughput.take_turns(engines, run)
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""What the comparisons in both engines share: the model, the batches, the options and the report.
+"""What the comparisons in both engines share: the model, the batches, the options, the turns and the report.
 
 The model is eight layers with DeepSeek-V3's attention, a small MLP and dummy weights.
 """
@@ -6,12 +6,17 @@ The model is eight layers with DeepSeek-V3's attention, a small MLP and dummy we
 import argparse
 import itertools
 import json
+import multiprocessing
 import random
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from threading import Event
+from typing import NamedTuple, TextIO, TypeVar
 
 import transformers
 from rich.console import Console
@@ -34,6 +39,23 @@ class Timing(NamedTuple):
 
 
 Timings = dict[Engine, dict[str, Timing]]
+Result = TypeVar("Result")
+
+
+class Turn(NamedTuple):
+    ready: Event
+    go: Event
+    done: Event
+    all_done: Event
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        """For an engine that has started. While the body runs, no other engine starts, works or stops."""
+        self.ready.set()
+        self.go.wait()
+        yield
+        self.done.set()
+        self.all_done.wait()
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -78,6 +100,40 @@ def time_traffic(time_batch: Callable[[list[list[int]]], Timing]) -> dict[str, T
             rounds.append(time_batch(batch))
         timings[name] = Timing(min(first for first, _ in rounds), max(rate for _, rate in rounds))
     return timings
+
+
+def take_turns(engines: list[Engine], run: Callable[[Engine, Turn], Result]) -> dict[Engine, Result]:
+    """Calls `run` for all engines at once. It hands the turn to a process; one that fails is reported and left out."""
+    results = {}
+
+    def attempt(engine: Engine, turn: Turn) -> None:
+        try:
+            results[engine] = run(engine, turn)
+        except Exception as error:
+            print(f"{engine} failed: {error}", file=sys.stderr, flush=True)
+        finally:
+            turn.done.set()
+            turn.ready.set()
+
+    # The manager ends first, so that after an interrupt no engine goes on waiting.
+    with ThreadPoolExecutor(len(engines)) as threads, multiprocessing.get_context("spawn").Manager() as manager:
+        all_done = manager.Event()
+        turns = [Turn(manager.Event(), manager.Event(), manager.Event(), all_done) for _ in engines]
+        threads.map(attempt, engines, turns)
+        for turn in turns:
+            turn.ready.wait()
+        announce_timing(sum(not turn.done.is_set() for turn in turns), len(engines))
+        for turn in turns:
+            turn.go.set()
+            turn.done.wait()
+        all_done.set()
+        threads.shutdown()
+    return {engine: results[engine] for engine in engines if engine in results}
+
+
+def announce_timing(started: int, engines: int) -> None:
+    """Every engine has failed or waits for its turn, and none is timed before this returns."""
+    print(f"{started} of {engines} engines have started; timing each in turn", flush=True)
 
 
 def report(timings: Timings, ours: str, json_file: TextIO | None = None) -> None:

@@ -4,12 +4,10 @@ vLLM keeps its default compilation, graphs and scheduling. All engines start sid
 itself in turn.
 """
 
-import contextlib
 import functools
-import multiprocessing
+import itertools
 import statistics
 import tempfile
-import threading
 import time
 import uuid
 from pathlib import Path
@@ -19,13 +17,13 @@ from rich.console import Console
 from rich.table import Table
 
 from ci import throughput, vllm_engine
-from ci.throughput import DECODE_STEPS, LAYERS, STEP_TOKENS, TRAFFIC, Engine, Timing
+from ci.throughput import DECODE_STEPS, LAYERS, STEP_TOKENS, TRAFFIC, Engine, Timing, Turn
 
 OURS = "MLA_CORE"
 BACKENDS = {"bf16": [OURS, "FLASH_ATTN_MLA", "FLASHMLA"], "fp8": [OURS, "FLASHMLA"]}
-START_SECONDS = 1800
 
 GraphTimes = dict[int, float]  # Milliseconds on the GPU for one decode step, by the number of requests.
+Measured = tuple[dict[str, Timing], GraphTimes]
 
 
 def time_batch(llm: Any, prompts: list[list[int]], graph_times: GraphTimes) -> Timing:
@@ -78,35 +76,50 @@ def start(engine: Engine, folder: Path) -> Any:
     )
 
 
-def measure(engine: Engine, folder: Path, order: list[Engine], everyone: Any) -> tuple[dict[str, Timing], GraphTimes]:
-    """An engine neither starts nor stops during another's turn, and if one fails, all stop."""
-    with contextlib.ExitStack() as cleanup:
-        cleanup.push(lambda kind, error, trace: everyone.abort() if error else None)
-        llm = start(engine, folder)
-        cleanup.callback(llm.llm_engine.engine_core.shutdown)
-        for turn in order:
-            everyone.wait(START_SECONDS)
-            if turn == engine:
-                graph_times: GraphTimes = {}
-                # The first request compiles what vLLM leaves to it.
-                time_batch(llm, throughput.prompts(1, STEP_TOKENS + 256), graph_times)
-                timings = throughput.time_traffic(functools.partial(time_batch, llm, graph_times=graph_times))
-                llm.collective_rpc("release_memory")
-                print(engine, timings, graph_times, flush=True)
-        everyone.wait(START_SECONDS)
+def measure(engine: Engine, folder: Path, turn: Turn) -> Measured:
+    llm = start(engine, folder)
+    try:
+        with turn.take():
+            graph_times: GraphTimes = {}
+            # The first request compiles what vLLM leaves to it.
+            time_batch(llm, throughput.prompts(1, STEP_TOKENS + 256), graph_times)
+            timings = throughput.time_traffic(functools.partial(time_batch, llm, graph_times=graph_times))
+            llm.collective_rpc("release_memory")
+            print(engine, timings, graph_times, flush=True)
+    finally:
+        llm.llm_engine.engine_core.shutdown()
     return timings, graph_times
+
+
+def compare(engines: list[Engine], root: Path) -> dict[Engine, Measured]:
+    with vllm_engine.processes(len(engines)) as pool:
+
+        def run(engine: Engine, turn: Turn) -> Measured:
+            log = Path(tempfile.mkdtemp(dir=root), "log")
+            log.touch()  # The process may die before it writes one.
+            job = pool.submit(measure, engine, log.parent, turn)
+            if error := job.exception():
+                raise RuntimeError(f"{error.__cause__ or error}\n{log.read_text(errors='replace')}")
+            return job.result()
+
+        return throughput.take_turns(engines, run)
 
 
 def report_graphs(times: dict[Engine, GraphTimes], console: Console) -> None:
     """Where a step takes longer than its graph, vLLM's work on the host sets the pace, whatever the backend."""
     table, speedups = Table("Heads", "Cache", "Batch", "Graph alone, ms", "Best stock", "Ratio"), []
-    for engine in (engine for engine in times if engine.backend == OURS):
-        for batch, (requests, _) in TRAFFIC.items():
-            ours, *stock = (times[engine._replace(backend=name)][requests] for name in BACKENDS[engine.cache])
-            speedups.append(min(stock) / ours)
-            figures = (f"{figure:.2f}" for figure in (ours, min(stock), speedups[-1]))
+    for engine, batch in itertools.product([engine for engine in times if engine.backend == OURS], TRAFFIC):
+        requests, _ = TRAFFIC[batch]
+        stock = {other.backend: times[other][requests] for other in times if other._replace(backend=OURS) == engine}
+        ours = stock.pop(OURS)
+        if stock:
+            best = min(stock.values())
+            speedups.append(best / ours)
+            figures = (f"{figure:.2f}" for figure in (ours, best, speedups[-1]))
             table.add_row(str(engine.heads), engine.cache, batch, *figures)
-    console.print(table, f"The graph alone, geometric mean: {statistics.geometric_mean(speedups):.3f} times as fast")
+    if speedups:
+        mean = statistics.geometric_mean(speedups)
+        console.print(table, f"The graph alone, geometric mean: {mean:.3f} times as fast")
 
 
 def main() -> int:
@@ -119,26 +132,11 @@ def main() -> int:
         Engine(heads, cache, name) for heads in options.heads for cache in options.cache for name in BACKENDS[cache]
     ]
     console = Console(width=120, highlight=False)
-    with (
-        tempfile.TemporaryDirectory() as root,
-        multiprocessing.get_context("spawn").Manager() as manager,
-        vllm_engine.processes(len(engines)) as pool,
-    ):
-        everyone = manager.Barrier(len(engines))
-        folders = {engine: Path(tempfile.mkdtemp(dir=root)) for engine in engines}
-        jobs = {engine: pool.submit(measure, engine, folders[engine], engines, everyone) for engine in engines}
-        with console.status(f"Starting and timing {len(engines)} engines"):
-            errors = {engine: error for engine, job in jobs.items() if (error := job.exception())}
-        for engine, error in errors.items():
-            if not isinstance(error, threading.BrokenBarrierError):
-                console.out(
-                    folders[engine].joinpath("log").read_text(), f"{engine} failed: {error.__cause__}", sep="\n"
-                )
-    if errors:
-        return 1
-    throughput.report({engine: job.result()[0] for engine, job in jobs.items()}, OURS, options.json)
-    report_graphs({engine: job.result()[1] for engine, job in jobs.items()}, console)
-    return 0
+    with tempfile.TemporaryDirectory() as root, console.status(f"Starting and timing {len(engines)} engines"):
+        results = compare(engines, Path(root))
+    throughput.report({engine: timings for engine, (timings, _) in results.items()}, OURS, options.json)
+    report_graphs({engine: graph_times for engine, (_, graph_times) in results.items()}, console)
+    return int(len(results) < len(engines))
 
 
 if __name__ == "__main__":
