@@ -19,7 +19,7 @@ from mla_core.kernels.pieces import Batch, Mode
 from mla_core.kernels.portable.combine import portable_combine
 from mla_core.kernels.portable.combine_spans import combine_spans
 from mla_core.kernels.portable.decode import portable_decode
-from mla_core.kernels.rows import Rows, is_regular, rows_of
+from mla_core.kernels.rows import is_regular, rows_of
 from mla_core.planner import Planner
 from mla_core.tuning import decode as tuning
 
@@ -54,9 +54,8 @@ class Lookup(NamedTuple):
 
 def empty_result(q: Queries, cache: KVCache, **_: object) -> torch.Tensor:
     first = q if isinstance(q, torch.Tensor) else q[0]
-    return first.new_empty(
-        *first.shape[:2], cache.spec.latent_dim, dtype=torch.bfloat16 if first.dtype == FP8 else None
-    )
+    tokens, heads, _width = first.shape
+    return first.new_empty(tokens, heads, cache.spec.latent_dim, dtype=torch.bfloat16 if first.dtype == FP8 else None)
 
 
 def check_call(
@@ -87,13 +86,14 @@ def check_call(
         raise ValueError(f"q_scale is given, but q has dtype {first.dtype}; only a {FP8} query has a scale")
     query = Query(latent, rope, rope_start, 1.0 if q_scale is None else checks.scale("q_scale", q_scale, device), scale)
 
-    shape = (*first.shape[:2], spec.latent_dim)
+    if workspace is not None:
+        _check_workspace(workspace, device)
     if out is None:
         out = empty_result(first, cache)
     else:
-        checks.tensor("out", out, shape, FLOATS, device)
+        checks.tensor("out", out, (*first.shape[:2], spec.latent_dim), FLOATS, device)
         checks.writable("out", out)
-    lse = out.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
+    lse = out.new_empty(out.shape[:2], dtype=torch.float32) if return_lse else None
     return Call(parts, query, cache, out, lse, workspace)
 
 
@@ -106,21 +106,19 @@ def run_twin(call: Call, twin: Callable[[torch.Tensor], tuple[torch.Tensor, torc
 
 def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
     cache, query, heads, family, result = call.cache, call.query, planner.heads, planner.family, rows_of(call.out)
-    pages = Rows(cache.pool.base, cache.pool.page_stride, 0)
-    if family == "hopper" and not is_regular(pages, query.latent, query.rope, result):
-        if planner.batch_invariant:  # Whether strides count depends on the batch, and the kernels' bits differ.
+    invariant, listed = planner.batch_invariant, lookup.slots is not None
+    if family == "hopper" and not (cache.is_regular and is_regular(query.latent, query.rope, result)):
+        if invariant:  # Whether strides count depends on the batch, and the kernels' bits differ.
             raise ValueError(f"with batch_invariant=True, {hopper.NEEDS}")
         warnings.warn(f"attention runs the slower portable kernel: {hopper.NEEDS}", stacklevel=4)
         family = "portable"
-    # Kernels for fewer rows may sum in another order.
-    request_rows = planner.config.block_rows if planner.batch_invariant else heads * lookup.max_query_len
-    shape = tuning.Shape(cache.spec, request_rows, call.parts[0].dtype, listed=lookup.slots is not None)
+    shape = tuning.Shape(cache.spec, heads * lookup.max_query_len, call.parts[0].dtype, listed, invariant)
     config = tuning.decode_config(shape, planner.config, planner.gpu, family)
     partials = _scratch(call.workspace, planner, config.partial_dtype)
     out = Output(result, call.lse, partials, planner.partial_rows, constants(cache.spec.latent_dim))
     tokens, table = call.out.shape[0], lookup.table
     batch = Batch(planner.plan, table, table.stride(0), heads, tokens * heads, lookup.tree, lookup.slots, lookup.mode)
-    if planner.batch_invariant:
+    if invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
             _attend(batch := batch._replace(plan=planner.plan[wave]), call, out, planner, config.attend)
             _combine_spans(batch, cache, out, planner, first, min(tokens - first, planner.wave_tokens))
@@ -142,6 +140,7 @@ def _attend(batch: Batch, call: Call, out: Output, planner: Planner, config: tun
     else:
         arguments = (*batch[:-1], constants(batch.mode), call.query, cache.pool, out, constants(config))
         options = {"num_warps": config.warps, "num_stages": config.stages, **planner.gpu.overlap}
+        options |= {"maxnreg": config.registers} if config.registers else {}
         launch(portable_decode, (workers,), cache.device, *arguments, **options)
 
 
@@ -162,16 +161,20 @@ def _combine_spans(batch: Batch, cache: KVCache, out: Output, planner: Planner, 
     launch(combine_spans, grid, cache.device, *arguments, num_warps=1, **planner.gpu.overlap)
 
 
-def _scratch(workspace: torch.Tensor | None, planner: Planner, dtype: torch.dtype) -> torch.Tensor:
-    size, device = scratch_bytes(planner.partial_rows, planner.spec.latent_dim, dtype), planner.device
-    if workspace is None:
-        return torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
+def _check_workspace(workspace: torch.Tensor, device: torch.device) -> None:
+    """All but its size, which only kernels need."""
     checks.instance("workspace", workspace, torch.Tensor)
     if workspace.device != device or not workspace.is_contiguous() or workspace.data_ptr() % 16:
         raise ValueError(
             f"workspace must be contiguous, aligned to 16 bytes and on {device}; "
             f"got strides {workspace.stride()} at address {workspace.data_ptr():#x} on {workspace.device}"
         )
+
+
+def _scratch(workspace: torch.Tensor | None, planner: Planner, dtype: torch.dtype) -> torch.Tensor:
+    size, device = scratch_bytes(planner.partial_rows, planner.spec.latent_dim, dtype), planner.device
+    if workspace is None:
+        return torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
     if workspace.nbytes < size:
         raise ValueError(f"workspace has {workspace.nbytes} bytes; this call needs {size} (see workspace_bytes)")
     if workspace.dim() != 1 or workspace.nbytes % 4:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from mla_core.checks import Scale
 from mla_core.kernels.launch import constants, launch, operand
 from mla_core.kernels.paging import Pool
 from mla_core.kernels.portable.gather import copy_kernel, read_kernel
+from mla_core.kernels.rows import Rows, is_regular
 from mla_core.layouts import NO_SCALES, PACKED_SCALES
 from mla_core.reference import cache as twin
 from mla_core.spec import CacheSpec
@@ -90,6 +92,11 @@ class KVCache:
     def pool(self) -> Pool:
         """The cache as kernels take it."""
         return self._pool
+
+    @cached_property
+    def is_regular(self) -> bool:
+        """Whether kernels can copy its pages 16 bytes at a time."""
+        return is_regular(Rows(self._storage, self._storage.stride(0), 0))
 
     @opaque(writes=("_storage",))
     def write(

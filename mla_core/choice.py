@@ -51,8 +51,9 @@ def choose_decode(
         return Choice("torch", "float32", "MLA_KERNELS=torch", "the twins are slow and cannot be captured in a graph")
 
     plan = tuning.plan_config(spec, gpu, allowed)
-    request_rows = plan.block_rows if batch_invariant else heads * (1 if sparse else max_query_len)
-    config = tuning.decode_config(tuning.Shape(spec, request_rows, query_dtype, sparse), plan, gpu, allowed).attend
+    query_len, invariant = (1, False) if sparse else (max_query_len, batch_invariant)
+    shape = tuning.Shape(spec, heads * query_len, query_dtype, sparse, invariant)
+    config = tuning.decode_config(shape, plan, gpu, allowed).attend
     if isinstance(config, HopperConfig):
         loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"
         terms = f", query as {config.terms} FP8 terms" if config.terms > 1 else ""

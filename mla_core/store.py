@@ -10,7 +10,7 @@ import torch
 from mla_core import checks, devices
 from mla_core.kernels.launch import Variant, launch
 from mla_core.kernels.portable.store import Keys, Queries, Rotation, store_kernel
-from mla_core.kernels.rows import Rows, is_regular, rows_of
+from mla_core.kernels.rows import is_regular, rows_of
 from mla_core.tuning import copying
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def _variant(
 ) -> Variant:
     """All that the compiled kernel depends on; None if an operand is irregular, and Triton has to look at it."""
     pool, operands = cache.pool, (*keys, *(queries[:3] if queries else (None,) * 3), rotation and rotation.cos_sin)
-    if not is_regular(Rows(pool.base, pool.page_stride, 0), *filter(None, operands)):
+    if not (cache.is_regular and is_regular(*filter(None, operands))):
         return None
     dtypes = [rows and rows.base.dtype for rows in operands] + [v if v is None else v.dtype for v in vectors]
     scales = type(pool.scale), queries and type(queries.scale)

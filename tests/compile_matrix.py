@@ -48,8 +48,8 @@ class Decode(NamedTuple):
         """Each with the width of the keys, or 0 if its shared memory does not depend on that."""
         gpu = GPUS[self.arch]
         plan = decode_tuning.plan_config(self.spec, gpu, best_family(gpu))
-        rows = plan.block_rows if self.variant == "invariant" else self.heads
-        shape = decode_tuning.Shape(self.spec, rows, self.query_dtype, listed=self.variant == "sparse")
+        modes = self.variant == "sparse", self.variant == "invariant"
+        shape = decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
         config = decode_tuning.decode_config(shape, plan, gpu, best_family(gpu))
         others = {} if self.variant == "invariant" else {plan: 0, (type(config.attend), config.combine): 0}
         return {config.attend: self.spec.width} | others
@@ -102,6 +102,8 @@ OTHER_DECODES = [
     *(Decode("sm90", CacheSpec(), BF16, 128, variant) for variant in VARIANTS[1:]),
     *(Decode("sm90", CacheSpec(dtype=FP8), FP8, 128, variant) for variant in VARIANTS[1:]),
     Decode("sm90", PACKED, BF16, 16),
+    Decode("sm90", PACKED, BF16, 128),
+    Decode("sm90", CacheSpec(dtype=FP8, layout="shuffled"), BF16, 128),
     # On each other GPU: DeepSeek's cache in FP8, and a variant.
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),
     Decode("sm80", PACKED, BF16, 16, "sparse"),

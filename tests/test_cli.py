@@ -61,6 +61,11 @@ def test_info_answers_for_each_mode(run, options):
     assert status == 0 and "portable kernels" in out and out != run("info", "--gpu", "a100")[1]
 
 
+def test_sparse_attention_has_no_invariant_mode(run):
+    sparse = "info", "--gpu", "h100", "--shape", "16", "--sparse"
+    assert "16 rows" in run(*sparse)[1] and "16 rows" in run(*sparse, "--batch-invariant")[1]
+
+
 def test_check_passes(run, device):
     status, out, _ = run("check", "Tables", "--device", device)
     assert status == 0 and re.search(r"^tables +pass ", out, re.MULTILINE) and out.endswith("1 of 1 passed.\n")

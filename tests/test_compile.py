@@ -36,6 +36,8 @@ class Kernel(NamedTuple):
     compiled_late: bool
     has_fp8_type: bool
     wgmma_loops: list[list[str]]  # The instructions of each.
+    loader_loops: list[list[str]]
+    unused_barriers: int
 
 
 @pytest.fixture(scope="module")
@@ -102,15 +104,23 @@ def assert_is_the_chosen_kernel(call, kernels, op):
     assert f"{call.family()}_{op}" in kernels
     if call.family() == "hopper":
         assert_runs_at_speed(kernels[f"hopper_{op}"])
+        assert not kernels[f"hopper_{op}"].unused_barriers, "see `ring.barriers`"
 
 
 def assert_runs_at_speed(kernel):
-    """Short of registers, ptxas serialises wgmmas or spills, and reports no error."""
-    instructions = [text for loop in kernel.wgmma_loops for text in loop]
+    """ptxas reports none of these as an error."""
     # Only the last wgmma of a group signals the scoreboard, gsb0. Serialised, each is a group of its own.
-    assert any("GMMA" in text and "gsb0" not in text for text in instructions), "its wgmmas are serialised"
-    spills = [text for text in instructions if text.startswith(("LDL", "STL"))]
-    assert not spills, f"its loops have {len(spills)} spill instructions"
+    assert count(kernel.wgmma_loops, "GMMA(?!.*gsb0)"), "its wgmmas are serialised"
+    # A wgmma takes its descriptors from up to four uniform registers. They should be computed there, not moved there.
+    moves, wgmmas = count(kernel.wgmma_loops, "^R2UR"), count(kernel.wgmma_loops, "GMMA")
+    assert moves < 2 * wgmmas, f"its {wgmmas} wgmmas need {moves} moves to uniform registers"
+    assert kernel.loader_loops
+    assert not count(kernel.wgmma_loops, "^(LDL|STL)"), "a wgmma loop spills"
+    assert not count(kernel.loader_loops, "^(LDL|STL)"), "the loader's loop spills"
+
+
+def count(loops, pattern):
+    return sum(bool(re.search(pattern, text)) for loop in loops for text in loop)
 
 
 # The calls below vary all that an engine's batches vary: counts, strides that follow them, and where slices start.
@@ -177,11 +187,18 @@ def compile_kernels(arch, call, *case):
             call(size, *case)
     reports = []
     for kernel in dict.fromkeys(kernels):
-        is_hopper = kernel.name in ("hopper_decode", "hopper_prefill")
-        loops = list(innermost_wgmma_loops(control_flow(kernel))) if is_hopper else []
-        has_fp8_type = "f8E" in kernel.asm["ttgir"]
-        reports.append(Kernel(kernel.name, kernel.metadata.shared, kernel not in warm, has_fp8_type, loops))
+        graph = control_flow(kernel) if kernel.name in ("hopper_decode", "hopper_prefill") else networkx.DiGraph()
+        # The loader's loop over tiles is the one that both copies and waits for a barrier.
+        loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], ["UTMALDG|LDGSTSBAR", "PHASECHK"])]
+        ir, late = kernel.asm["ttgir"], kernel not in warm
+        reports.append(Kernel(kernel.name, kernel.metadata.shared, late, "f8E" in ir, *loops, unused_barriers(ir)))
     return reports
+
+
+def unused_barriers(ir):
+    """How many rings of barriers are allocated, but not passed to the partitions, which all get the same arguments."""
+    passed = "".join(re.findall(r"partition0\(.*", ir))
+    return len(re.findall(r"local_alloc .*xi64", ir)) - len(re.findall(r"memdesc<[\dx]+xi64", passed))
 
 
 def control_flow(kernel):
@@ -200,10 +217,13 @@ def control_flow(kernel):
     return graph
 
 
-def innermost_wgmma_loops(graph):
-    """Without the instructions through which it is entered, a loop falls apart into the loops inside it."""
+def innermost_loops(graph, *patterns):
+    """Those that have an instruction of each pattern.
+
+    Without the instructions through which it is entered, a loop falls apart into the loops inside it.
+    """
     for loop in networkx.strongly_connected_components(graph):
         texts = [graph.nodes[address].get("text", "") for address in loop]
-        if len(loop) > 1 and any("GMMA" in text for text in texts):
+        if len(loop) > 1 and all(count([texts], pattern) for pattern in patterns):
             entries = {address for address in loop if set(graph.pred[address]) - loop} or {min(loop)}
-            yield from list(innermost_wgmma_loops(graph.subgraph(loop - entries).copy())) or [texts]
+            yield from list(innermost_loops(graph.subgraph(loop - entries).copy(), *patterns)) or [texts]

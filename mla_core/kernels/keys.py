@@ -21,25 +21,34 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def find_keys(batch: Batch, piece: Piece, pool: Pool, position: tl.tensor) -> Keys:
-    if batch.slots is None:
-        live = position < piece.length
-        page, token = locate_key(pool, pieces.pages_of(batch, piece), position, live)
-    else:
-        slot = listed_slots(batch, piece, position)
-        live = names_a_slot(batch, slot)
+def find_keys(batch: Batch, piece: Piece, pool: Pool, start: tl.tensor, key: tl.tensor) -> Keys:
+    """The keys at `start + key`, where `key` is a column counting from 0 whose length divides `start`.
+
+    If they share a page, that takes only one look at the table, and `page` is a scalar.
+    """
+    if batch.slots is not None:
+        slot, live = read_list(batch, piece, start, key)
         page, token = locate_slot(pool, slot.to(tl.uint32))
+    elif pool.page_size % key.shape[0] == 0:
+        page, token, _ = find_in_pages(batch, piece, pool, start)
+        token, live = token + key, start + key < piece.length
+    else:
+        page, token, live = find_in_pages(batch, piece, pool, start + key)
     return Keys(page, token, live)
 
 
 @triton.jit
-def listed_slots(batch: Batch, piece: Piece, position: tl.tensor) -> tl.tensor:
-    return tl.load(pieces.pages_of(batch, piece) + position, position < piece.length, -1)
+def find_in_pages(batch: Batch, piece: Piece, pool: Pool, position: tl.tensor) -> Keys:
+    live = position < piece.length
+    page, token = locate_key(pool, pieces.pages_of(batch, piece), position, live)
+    return Keys(page, token, live)
 
 
 @triton.jit
-def names_a_slot(batch: Batch, entry: tl.tensor) -> tl.tensor:
-    return (entry >= 0) & (entry < batch.slots)
+def read_list(batch: Batch, piece: Piece, start: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The entries at `start + key`, and which of them name a slot."""
+    entry = tl.load(pieces.pages_of(batch, piece) + start + key, start + key < piece.length, -1)
+    return entry, (entry >= 0) & (entry < batch.slots)
 
 
 @triton.jit

@@ -73,7 +73,7 @@ def hide_unseen(
 ) -> tl.tensor:
     """Masks the scores of up to 64 keys from position `start`."""
     if batch.slots is not None:
-        live = keys.names_a_slot(batch, keys.listed_slots(batch, piece, start + column))
+        _, live = keys.read_list(batch, piece, start, column)
         scores = tl.where(live[None, :], scores, float("-inf"))
     elif batch.tree is None:
         scores = hide(scores, column, 0, (sight.own - start)[:, None])

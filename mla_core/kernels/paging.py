@@ -28,7 +28,7 @@ _offset = triton.jit(offset)
 @triton.jit
 def address(pool: Pool, segment: Segment, page: tl.tensor, token: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to `column` of `token` of `page`; the three broadcast. Only the page's offset needs 64 bits."""
-    start = pool.base + page.to(tl.int64) * pool.page_stride
+    start = pool.base + _wide(page) * _wide(pool.page_stride)
     if pool.scales.width > 0:  # A packed page is bytes, and each of its segments has a type of its own.
         if segment.start == pool.scales.start:
             start = start.to(tl.pointer_type(tl.float32))
@@ -49,5 +49,11 @@ def locate_key(pool: Pool, pages: tl.tensor, position: tl.tensor, live: tl.tenso
 
     Entries past a request's length may hold anything, so only `live` positions read theirs.
     """
-    entry = position // pool.page_size
-    return tl.load(pages + entry, live, 0), position - entry * pool.page_size
+    entry, token = locate_slot(pool, tl.cast(position, tl.uint32))
+    return tl.load(pages + entry, live, 0), token
+
+
+@triton.jit
+def _wide(count: tl.tensor) -> tl.tensor:
+    """With no sign to extend, the product of two 32-bit counts is one instruction."""
+    return (count.to(tl.uint32) if count.dtype == tl.int32 else count).to(tl.int64)

@@ -96,10 +96,11 @@ def nth_partial(cut: Cut, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def await_plan(batch: Batch) -> None:
+def this_worker(batch: Batch) -> Worker:
     """A step's plan is complete before this kernel starts. That of a call on lists is the kernel before it."""
     if batch.slots is not None:
         await_previous_kernel()
+    return read_worker(batch.plan, tl.program_id(0))
 
 
 @triton.jit

@@ -22,6 +22,7 @@ TERMS = {FP8: 1, torch.bfloat16: 2, torch.float16: 3}
 BUDGETS: dict[str, dict[str, Any]] = {
     "16-bit": {"value_registers": 192, "loader_registers": 40, "lanes": 8},
     "fp8": {"value_registers": 192, "loader_registers": 24, "lanes": 4},
+    "fp8 gather": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
     "narrow": {"value_registers": 144, "loader_registers": 88, "lanes": 8},
     "packed 64": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
@@ -37,6 +38,7 @@ class Shape(NamedTuple):
     request_rows: int  # Heads x the longest query.
     query_dtype: torch.dtype
     listed: bool = False  # Whether the keys are lists of slots, as in sparse attention.
+    batch_invariant: bool = False
 
 
 class DecodeConfig(NamedTuple):
@@ -83,8 +85,9 @@ def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant:
 
 @functools.cache
 def decode_config(shape: Shape, plan: PlanConfig, device: Device, family: Family) -> DecodeConfig:
-    spec, request_rows, query_dtype, listed = shape
-    rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, plan.block_rows))
+    spec, request_rows, query_dtype, listed, invariant = shape
+    # Kernels for fewer rows may sum in another order.
+    rows = min(size for size in BLOCK_ROWS if size >= min(math.inf if invariant else request_rows, plan.block_rows))
     if family == "hopper" and not hopper_obstacle(spec, query_dtype):
         attend: AttendConfig = _hopper(spec, rows, query_dtype, listed)
         dtype = torch.float16 if spec.is_fp8 and not spec.is_packed else query_dtype
@@ -109,22 +112,29 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) 
         # The weights are bfloat16. Without slack a row's largest is exactly 1, and a few rows can afford the decays.
         slack = 3 if rows == 64 else 0
         return HopperConfig(True, rows, terms=2, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
-    box = math.gcd(spec.page_size, 64)
-    if box < 16 or spec.layout == "shuffled" or listed:
+    # With 64 rows of 16-bit values, 36 small copies cost the products more than a gather does.
+    box, least_box = math.gcd(spec.page_size, 64), 32 if rows == 64 and not spec.is_fp8 else 16
+    if box < least_box or spec.layout == "shuffled" or listed:
         box = 0
-    budget = BUDGETS["narrow" if rows < 64 else "fp8" if spec.is_fp8 else "16-bit"]
+    fp8 = "fp8" if box or listed else "fp8 gather"  # With 8 lanes, a list's loader would spill on Triton 3.9.
+    budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
-        return HopperConfig(fp8=False, rows=rows, terms=1, box=box, stages=2, in_flight=1, slack=3, **budget)
+        strips = 4 if rows == 64 and spec.layout == "shuffled" else 0  # They pass through L1, which is small.
+        return HopperConfig(False, rows, 1, box, stages=2, in_flight=1, slack=3, strips_in_flight=strips, **budget)
     terms = TERMS[query_dtype]
     stages = 5 - terms  # A term takes as much shared memory as a tile.
-    return HopperConfig(fp8=True, rows=rows, terms=terms, box=box, stages=stages, in_flight=2, slack=6, **budget)
+    scorer_first = terms == 2 and rows == box == 64  # Measured: it starts sooner there, and later with an FP8 query.
+    return HopperConfig(True, rows, terms, box, stages, in_flight=2, slack=6, scorer_first=scorer_first, **budget)
 
 
 def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableConfig:
     # For float16 the packed values are scaled on their way to the product, which takes buffers of its own.
     sizes = (16, 32) if spec.is_packed and query_dtype == torch.float16 else (16, 32, 64)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device))
-    return PortableConfig(rows, keys, warps=8 if device.is_nvidia or rows == 64 else 4, stages=2)
+    if not device.is_nvidia:
+        return PortableConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
+    # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
+    return PortableConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
 
 
 def _fits(spec: CacheSpec, rows: int, keys: int, device: Device) -> bool:

@@ -166,6 +166,7 @@ LIMITS = [
     ("MetadataBuilder.build", three_requests, "max_requests is 2"),
     ("decode", lambda s: {"q": one_more(s.absorbed), "out": None}, "max_tokens is 5"),
     ("decode", lambda s: {"workspace": s.workspace[:64]}, "workspace has 64 bytes"),
+    ("decode", lambda s: {"workspace": s.workspace[1:]}, "workspace must be contiguous, aligned to 16 bytes"),
     ("page_table_from_slots", lambda s: {"page_size": 2**20 + 1}, "page_size is 1048577"),
     ("pack_tree_mask", lambda s: {"mask": s.mask[:, :1].repeat(1, 65)}, "mask has 65 columns"),
     ("prefill", lambda s: {"q": wide(s, 400), "k": wide(s, 400), "out": None}, "q is 400"),
@@ -220,7 +221,7 @@ VALUES = [
 def test_mismatches_limits_and_values_on_the_device(name, change, message, check, device, monkeypatch):
     monkeypatch.setenv("MLA_CHECK", check)
     if device.type == "cpu":
-        monkeypatch.setenv("MLA_KERNELS", "torch" if "workspace" not in message else "auto")
+        monkeypatch.setenv("MLA_KERNELS", "torch" if "workspace has" not in message else "auto")
     scene = make_scene(device)
     arguments = arguments_of(name, scene) | change(scene)
     before = bytes_of(scene, workspace=True)

@@ -21,6 +21,8 @@ class Turn(NamedTuple):
 @gluon.jit
 def turn_of(step: gl.tensor, STAGES: gl.constexpr) -> Turn:
     step = step.to(gl.uint32)
+    if STAGES & STAGES - 1:  # Hidden from LLVM, which would give each address in a stage a running counter of its own.
+        step = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [step], gl.uint32, True, 1)
     return Turn((step % STAGES).to(gl.int32), (step // STAGES & 1).to(gl.int32))
 
 
@@ -40,6 +42,9 @@ def vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descr
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1) -> gl.shared_memory_descriptor:
+    """The partitions must use them. Triton lends out the memory of an unused barrier, but the SM still holds it in a
+    cache, and writes it back over the borrower when the kernel is preempted.
+    """
     ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(ring.index(index), ARRIVALS)
@@ -50,6 +55,13 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1) -> gl.shared_memor
 def as_block(buffer: gl.shared_memory_descriptor, descriptor: gl.base_value) -> gl.shared_memory_descriptor:
     """A matrix as the target of a TMA descriptor whose block has extra dimensions of size 1."""
     return reinterpret(buffer, descriptor.dtype, descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
+def as_columns(pairs: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """Two `vectors` for each stage, as the columns of one matrix."""
+    SHAPE: gl.constexpr = [pairs.shape[0] // 2, pairs.shape[1], 2]
+    return reinterpret(pairs, pairs.dtype, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
 
 
 @gluon.jit

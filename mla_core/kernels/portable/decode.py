@@ -21,6 +21,7 @@ class PortableConfig(NamedTuple):
     keys: int  # For each step of the loop; divides the plan's tile.
     warps: int
     stages: int
+    registers: int | None  # For each thread. Only NVIDIA's compiler is told.
 
 
 @triton.jit(do_not_specialize=Batch._fields)
@@ -39,8 +40,7 @@ def portable_decode(
     config: PortableConfig,
 ) -> None:
     batch = Batch(plan, page_table, table_stride, heads, total_rows, tree, slots, mode)
-    pieces.await_plan(batch)
-    worker = pieces.read_worker(plan, tl.program_id(0))
+    worker = pieces.this_worker(batch)
     await_previous_kernel()
     for record in range(worker.first, worker.last):
         _attend(batch, pieces.read_piece(batch, record), query, pool, out, config)
@@ -66,7 +66,7 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
     state = softmax.begin(tl.zeros([config.rows], tl.float32))
     for start in range(piece.begin * TILE, tl.minimum(piece.end * TILE, piece.length), config.keys):
         key = tl.arange(0, config.keys)
-        run = _find_run(batch, piece, pool, start, key[:, None])
+        run = find_keys(batch, piece, pool, start, key[:, None])
         latents, scales = _load_latents(pool, run, GROUPS, dtype)
         scores = tl.zeros([config.rows, config.keys], tl.float32)
         if pool.rope.width > 0:
@@ -119,17 +119,6 @@ def _add_values(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, latents: t
         own = narrow(weights * scales[group] if len(scales) > 0 else weights, latents[group].dtype)
         added = added + (dot(own, latents[group], sums[group] * decay[:, None]),)
     return added
-
-
-@triton.jit
-def _find_run(batch: Batch, piece: Piece, pool: Pool, start: tl.tensor, key: tl.tensor) -> Keys:
-    """Keys that share a page need only one look at the table."""
-    if batch.slots is None and pool.page_size % key.shape[0] == 0:
-        first = find_keys(batch, piece, pool, start)
-        run = Keys(first.page, first.token + key, start + key < piece.length)
-    else:
-        run = find_keys(batch, piece, pool, start + key)
-    return run
 
 
 @triton.jit

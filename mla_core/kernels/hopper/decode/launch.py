@@ -10,11 +10,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from mla_core.kernels.cuts import CombineConfig
 from mla_core.kernels.hopper.combine import hopper_combine
 from mla_core.kernels.hopper.decode.kernel import hopper_decode
-from mla_core.kernels.hopper.decode.shared import WINDOW, HopperConfig
+from mla_core.kernels.hopper.decode.shared import HALF, HopperConfig
 from mla_core.kernels.launch import constants, launch
 from mla_core.kernels.operands import Output, Query
 from mla_core.kernels.paging import Pool
-from mla_core.kernels.pieces import Batch
+from mla_core.kernels.pieces import TILE, Batch
 from mla_core.layouts import Segment
 
 _descriptors: weakref.WeakKeyDictionary[Any, tuple[TensorDescriptor, ...]] = weakref.WeakKeyDictionary()
@@ -46,19 +46,17 @@ def combine(grid: tuple[int, int], batch: Batch, pool: Pool, out: Output, config
 
 
 def describe(storage: torch.Tensor, segment: Segment, box: int) -> TensorDescriptor:
-    """A segment as `[rewind, pages, windows, rows, columns]`. Plain and segmented pages differ only in the strides.
+    """A segment as `[pages, strips, tokens, columns]`. Plain and segmented pages differ only in the strides.
 
-    Window w is the `WINDOW` tokens before token w. TMA fills what lies past a window's end with zeros, so a box that
-    starts n rows before the end loads n keys, however much junk follows them in the page. The base must stay a valid
-    address, so the way back to a window's start is a dimension of its own, which wraps round 64 bits.
+    A box of 64 keys takes all of a half tile's strips in one copy. A smaller box's strips do not land side by side.
     """
-    (pages, page_size), stride, window = storage.shape[:2], segment.token_stride, WINDOW.value
-    base = storage.as_strided((1,), (1,), storage.storage_offset() + segment.start)
-    shape = [window + 1, pages, page_size + 1, window, segment.width]
-    strides = [(1 << 64) // window - stride, storage.stride(0), stride, stride, 1]
-    strip_bytes = min(SWIZZLE_BYTES, segment.width * storage.itemsize)
-    layout = gl.NVMMASharedLayout(strip_bytes, 8 * storage.itemsize, rank=5)
-    return TensorDescriptor(base, shape, strides, [1, 1, 1, box, strip_bytes // storage.itemsize], layout)
+    (pages, page_size), columns = storage.shape[:2], min(SWIZZLE_BYTES // storage.itemsize, segment.width)
+    shape = (pages, segment.width // columns, page_size, columns)
+    strides = (storage.stride(0), columns, segment.token_stride, 1)
+    view = storage.as_strided(shape, strides, storage.storage_offset() + segment.start)
+    strips = min(HALF.value, segment.width) // columns if box == TILE.value else 1
+    layout = gl.NVMMASharedLayout(columns * storage.itemsize, 8 * storage.itemsize, rank=4)
+    return TensorDescriptor.from_tensor(view, [1, strips, box, columns], layout)
 
 
 def _kind(out: Output, pool: Pool) -> tuple[Any, ...]:

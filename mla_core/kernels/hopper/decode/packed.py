@@ -36,8 +36,11 @@ BOOST = gl.constexpr(2.0**60)
 
 
 @gluon.jit
-def gather_half(pool: Pool, keys: Keys, tiles: Tiles, turn: Turn, SIDE: gl.constexpr) -> None:
-    """All is addressed from the token's first byte, since the loader has no registers for more pointers."""
+def gather_half(pool: Pool, keys: Keys, paired: Keys, tiles: Tiles, turn: Turn, SIDE: gl.constexpr) -> None:
+    """Latents and rope are addressed from the token's first byte, since the loader has no registers for more pointers.
+
+    `paired` are the same keys with two threads to each, one for each of the half's scales.
+    """
     half, start = tiles[SIDE], address(pool, pool.latent, keys.page, keys.token, 0)
     STAGES: gl.constexpr = half.latents.shape[0]
     _copy(half.latents.index(turn.stage), start, HALF * SIDE, keys.live)
@@ -46,11 +49,8 @@ def gather_half(pool: Pool, keys: Keys, tiles: Tiles, turn: Turn, SIDE: gl.const
         _copy(ropes.index(turn.stage), start, 2 * pool.rope.start, keys.live)
 
     # Scales go one by one, which transposes them: a group's are read together.
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], start.type.layout.threads_per_warp, [4, 1], [1, 0])
-    scales = reinterpret(half.scales, gl.float32, [STAGES, TILE, 2], gl.SwizzledSharedLayout(1, 1, 1, [0, 1]))
-    start = gl.convert_layout(start, LAYOUT, assert_trivial=True).to(gl.pointer_type(gl.float32))
-    live = gl.convert_layout(keys.live, LAYOUT, assert_trivial=True)
-    _copy(scales.index(turn.stage), start, pool.scales.start + 2 * SIDE, live)
+    scales = address(pool, pool.scales, paired.page, paired.token, 0)
+    _copy(ring.as_columns(half.scales).index(turn.stage), scales, 2 * SIDE, paired.live)
 
 
 @gluon.jit

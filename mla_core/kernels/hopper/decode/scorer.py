@@ -23,14 +23,13 @@ from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.operands import Output, Query
 from mla_core.kernels.overlap import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.paging import Pool
-from mla_core.kernels.pieces import TILE, Batch, Piece, Worker
+from mla_core.kernels.pieces import TILE, Batch, Piece
 from mla_core.kernels.softmax import Softmax
 
 
 @gluon.jit
 def score_tiles(
     batch: Batch,
-    worker: Worker,
     query: Query,
     pool: Pool,
     out: Output,
@@ -41,9 +40,9 @@ def score_tiles(
 ) -> None:
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32 if config.fp8 else 16])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    row, key = gl.arange(0, ROWS, BY_ROW), gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
+    row = gl.arange(0, ROWS, BY_ROW)
     product: gl.constexpr = packed.multiply if config.packed else multiply
-    step = 0
+    worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
         if batch.tree is not None:  # The kernel before this one may have written it.
@@ -63,16 +62,13 @@ def score_tiles(
         if config.fp8 and not config.packed and _may_see_few_keys(batch, piece):
             turn = ring.turn_of(step, config.stages)
             scores = multiply_finely(q, piece.end >> 31, tiles, turn, SCORES, config)
-            scores = masks.hide_unseen(scores, batch, piece, sight, 0, key)
+            scores = _mask(scores, batch, piece, sight, 0, tiles, turn)
             state = _weigh(state, scores, scale, weights, turn, piece.end == 1, config.slack)
             begin += 1
         for tile in range(begin, piece.end):
             turn = ring.turn_of(step + tile - piece.begin, config.stages)
             scores = product(q, tile >> 31, tiles, turn, SCORES, config)
-            if batch.slots is not None:
-                scores += tiles.holes.index(turn.stage).load(key.type.layout)[None, :]
-            elif (tile + 1) * TILE > sight.common:
-                scores = masks.hide_unseen(scores, batch, piece, sight, tile * TILE, key)
+            scores = _mask(scores, batch, piece, sight, tile * TILE, tiles, turn)
             state = _weigh(state, scores, scale, weights, turn, tile + 1 == piece.end, config.slack)
         piece = pieces.read_piece(batch, record)  # Again, so that it holds fewer registers during the loop.
         step += piece.end - piece.begin
@@ -89,6 +85,19 @@ def _may_see_few_keys(batch: Batch, piece: Piece) -> gl.tensor:
     else:
         few = piece.length <= TILE
     return few
+
+
+@gluon.jit
+def _mask(
+    scores: gl.tensor, batch: Batch, piece: Piece, sight: masks.Sight, start: gl.tensor, tiles: Tiles, turn: Turn
+) -> gl.tensor:
+    """The loader has read a list already, and few tiles of a request have keys to hide."""
+    BY_KEY: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
+    if batch.slots is not None:
+        scores += tiles.holes.index(2 * turn.stage).load(BY_KEY)[None, :]
+    elif start + TILE > sight.common:
+        scores = masks.hide_unseen(scores, batch, piece, sight, start, gl.arange(0, TILE, BY_KEY))
+    return scores
 
 
 @gluon.jit

@@ -9,22 +9,22 @@ from triton.experimental.gluon import language as gl
 
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import reinterpret
+from mla_core.kernels.hopper.ring import Turn
+from mla_core.kernels.overlap import await_previous_kernel
 from mla_core.kernels.pieces import TILE
 
 ROWS = gl.constexpr(64)  # The M side of a wgmma.
 HALF = gl.constexpr(256)  # Latent columns for each value warpgroup.
 ROPE = gl.constexpr(64)
 GROUP = gl.constexpr(128)  # Latent columns that share a scale, in the packed format.
-WINDOW = gl.constexpr(1 << 30)  # See `launch.describe`.
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-bit values, 128 bytes at a time.
-ACROSS_A_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))  # 64 values.
 
 
 class HopperConfig(NamedTuple):
     fp8: bool
     rows: int  # The most that a piece can have. Only the value product gets cheaper with fewer.
     terms: int  # How many FP8 matrices add up to a 16-bit query over an FP8 cache; otherwise 1.
-    box: int  # Keys for each TMA copy; 0 to gather with cp.async.
+    box: int  # Keys for each TMA copy; 0 to gather every tile.
     stages: int
     in_flight: int  # Tiles on their way at once. More only lengthen the queues that every other load waits in.
     slack: int  # See `softmax.update`.
@@ -32,6 +32,8 @@ class HopperConfig(NamedTuple):
     loader_registers: int
     lanes: int  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
     packed: bool = False  # A kind of `fp8`; see `packed.py`.
+    scorer_first: bool = False  # Whether the scorer is the default partition, in place of the loader.
+    strips_in_flight: int = 0  # Bounds a gather of 16-bit values; 0 for no bound.
 
 
 class Half(NamedTuple):
@@ -58,7 +60,7 @@ class QueryTiles(NamedTuple):
     right: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     factors: gl.shared_memory_descriptor
-    split: gl.shared_memory_descriptor  # Completes a phase when a piece's terms are written.
+    split: gl.shared_memory_descriptor  # Completes a phase when a piece's terms are written; `()` for one term.
 
 
 class Weights(NamedTuple):
@@ -74,7 +76,7 @@ class Weights(NamedTuple):
 def allocate(dtype: gl.constexpr, config: HopperConfig, LISTED: gl.constexpr) -> tuple[QueryTiles, Tiles, Weights]:
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
-    holes = ring.vectors(STAGES, TILE) if LISTED else ()
+    holes = ring.vectors(2 * STAGES, TILE) if LISTED else ()  # Twice, to be addressed as the scales are.
     tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), holes)
     # With a 16-bit rope tile there is no room for the weights, but they are its size, and it is dead by then.
     if config.packed:
@@ -86,10 +88,20 @@ def allocate(dtype: gl.constexpr, config: HopperConfig, LISTED: gl.constexpr) ->
 
 
 @gluon.jit
+def await_turn(tiles: Tiles, step: gl.tensor, config: HopperConfig) -> Turn:
+    """Until the loader may start on its tile number `step`, once that stage is free."""
+    await_previous_kernel()
+    if step >= config.in_flight:
+        ring.wait_ready(tiles.left.filled, ring.turn_of(step - config.in_flight, config.stages))
+    return ring.turn_of(step, config.stages)
+
+
+@gluon.jit
 def _query(dtype: gl.constexpr, rope_dtype: gl.constexpr, TERMS: gl.constexpr) -> QueryTiles:
     left, right = ring.tiles(dtype, TERMS, ROWS, HALF), ring.tiles(dtype, TERMS, ROWS, HALF)
     rope = ring.tiles(rope_dtype, TERMS if rope_dtype == dtype else 1, ROWS, ROPE)
-    return QueryTiles(left, right, rope, ring.vectors(1, ROWS).index(0), ring.barriers(1, 2).index(0))
+    split = ring.barriers(1, 2).index(0) if TERMS > 1 else ()
+    return QueryTiles(left, right, rope, ring.vectors(1, ROWS).index(0), split)
 
 
 @gluon.jit

@@ -13,13 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import reinterpret, sync_partition
-from mla_core.kernels.hopper.decode.shared import ACROSS_A_WARP, WHOLE_ROWS, Half, Weights
+from mla_core.kernels.hopper.decode.shared import WHOLE_ROWS, Half, Weights
 from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.pieces import TILE
 
 PAIRS = gl.constexpr(64)
 KEYS = gl.constexpr(32)  # Widened at a time; a whole strip would not fit the registers.
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+ACROSS_A_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))  # 64 values.
 
 
 @gluon.jit

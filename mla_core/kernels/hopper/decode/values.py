@@ -18,13 +18,12 @@ from mla_core.kernels.hopper.decode.query import split_query
 from mla_core.kernels.hopper.decode.shared import HALF, Half, HopperConfig, QueryTiles, Weights
 from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.operands import Output, Query
-from mla_core.kernels.pieces import Batch, Piece, Worker
+from mla_core.kernels.pieces import Batch, Piece
 
 
 @gluon.jit
 def sum_values(
     batch: Batch,
-    worker: Worker,
     query: Query,
     out: Output,
     scale: gl.tensor,
@@ -35,7 +34,7 @@ def sum_values(
     SIDE: gl.constexpr,
 ) -> None:
     """`SIDE` is 0 for the left half and 1 for the right."""
-    step = 0
+    worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
         if config.terms > 1:
