@@ -9,9 +9,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 # Any other GPU runs the portable kernels anyway.
 TRIALS = [
-    pytest.param(trials[0], "portable", id=f"{feature}-portable", marks=pytest.mark.hopper)
+    pytest.param(trial, "portable", id=f"{feature}-{index}-portable", marks=pytest.mark.hopper)
     for feature, trials in FEATURES.items()
-    if trials[0].func in (decode, sparse, prefill)
+    for index, trial in enumerate(trials)
+    if trial.func in (decode, sparse, prefill)
 ]
 TRIALS += [
     pytest.param(trial, "auto", id=f"{feature}-{index}")

@@ -55,9 +55,9 @@ def run_trials(features):
     """Prints the kernels that ran."""
     launched = set()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: launched.add(launch.get()["name"]))
-    for number, feature in enumerate(sorted(features)):
-        for seed in range(3 * number, 3 * number + 3):
-            FEATURES[feature][0](trials.Draw(seed, torch.device("cuda", 0)))
+    for number, trial in enumerate(trial for feature in sorted(features) for trial in FEATURES[feature]):
+        for seed in range(2 * number, 2 * number + 2):
+            trial(trials.Draw(seed, torch.device("cuda", 0)))
     print(*launched)
 
 
