@@ -130,14 +130,13 @@ def exercise(engine, model, folder, outcome, cleanup):
         model = models.as_kimi_k3(model, folder / "k3")
     if "kv_cache_memory_bytes" in options:
         overlook_other_engines()
-    if engine.checkpoint in models.UNSCALED:
-        vllm_engine.load_fp8_scales()
     if ours and not ON_GPU:
         from mla_core.testing.variants import record_variants
 
         variants = cleanup.enter_context(record_variants())
 
-    llm = vllm_engine.start(model, worker_extension_cls="ci.vllm_probe.Probe", **options)
+    probe = "ci.vllm_scaled_probe.Probe" if engine.checkpoint in models.UNSCALED else "ci.vllm_probe.Probe"
+    llm = vllm_engine.start(model, worker_extension_cls=probe, **options)
     cleanup.callback(llm.llm_engine.engine_core.shutdown)
     for rank in multiprocessing.active_children():  # vLLM would wait ten seconds for each to end.
         cleanup.callback(rank.kill)
