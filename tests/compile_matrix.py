@@ -113,6 +113,7 @@ OTHER_DECODES = [
     Decode("sm120", CacheSpec(16, dtype=FP8), BF16, 128, "sparse"),
     Decode("gfx942", CacheSpec(dtype=FP8), BF16, 128, "invariant"),
     Decode("gfx950", PACKED, BF16, 16, "tree"),
+    *(Decode(arch, CacheSpec(), FP8, 64) for arch in ("sm80", "sm89")),
 ]
 USUAL_PREFILLS = [Prefill("sm90", 128, 64, 128), Prefill("sm90", 192, 64, 256)]
 OTHER_PREFILLS = [

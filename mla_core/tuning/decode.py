@@ -130,17 +130,19 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) 
 def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableConfig:
     # For float16 the packed values are scaled on their way to the product, which takes buffers of its own.
     sizes = (16, 32) if spec.is_packed and query_dtype == torch.float16 else (16, 32, 64)
-    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device))
+    # Against an FP8 query, Triton lays 16-bit keys out once for each product.
+    copies = 2 if query_dtype == FP8 and not spec.is_fp8 else 1
+    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device, copies))
     if not device.is_nvidia:
         return PortableConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
     return PortableConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
 
 
-def _fits(spec: CacheSpec, rows: int, keys: int, device: Device) -> bool:
+def _fits(spec: CacheSpec, rows: int, keys: int, device: Device, copies: int = 1) -> bool:
     """Whether shared memory holds the query, the keys and the weights, all 16-bit."""
     # At 64 rows, Triton feeds the asynchronous matrix units of SM90 and SM100 from several copies of the keys.
-    copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, 1) if rows == 64 else 1
+    copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, copies) if rows == 64 else copies
     return 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
 
 
