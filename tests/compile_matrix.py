@@ -103,7 +103,7 @@ OTHER_DECODES = [
     *(Decode("sm90", CacheSpec(dtype=FP8), FP8, 128, variant) for variant in VARIANTS[1:]),
     Decode("sm90", PACKED, BF16, 16),
     Decode("sm90", PACKED, BF16, 128),
-    Decode("sm90", CacheSpec(dtype=FP8, layout="shuffled"), BF16, 128),
+    *(Decode("sm90", CacheSpec(dtype=dtype, layout="shuffled"), BF16, 128) for dtype in (BF16, FP8)),
     # On each other GPU: DeepSeek's cache in FP8, and a variant.
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),
     Decode("sm80", PACKED, BF16, 16, "sparse"),

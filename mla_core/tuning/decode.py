@@ -119,8 +119,7 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) 
     fp8 = "fp8" if box or listed else "fp8 gather"  # With 8 lanes, a list's loader would spill on Triton 3.9.
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
-        strips = 4 if rows == 64 and spec.layout == "shuffled" else 0  # They pass through L1, which is small.
-        return HopperConfig(False, rows, 1, box, stages=2, in_flight=1, slack=3, strips_in_flight=strips, **budget)
+        return HopperConfig(fp8=False, rows=rows, terms=1, box=box, stages=2, in_flight=1, slack=3, **budget)
     terms = TERMS[query_dtype]
     stages = 5 - terms  # A term takes as much shared memory as a tile.
     scorer_first = terms == 2 and rows == box == 64  # Measured: it starts sooner there, and later with an FP8 query.

@@ -15,8 +15,6 @@ from mla_core.kernels.paging import Pool, address
 from mla_core.kernels.pieces import TILE, Batch, Piece
 from mla_core.layouts import Segment
 
-STRIP = gl.constexpr(64)  # Columns of 16-bit values in one swizzle width.
-
 
 @gluon.jit
 def gather_tile(
@@ -36,9 +34,9 @@ def gather_tile(
         if config.packed:
             packed.gather_half(pool, keys, paired, tiles, turn, side)
         else:
-            _gather(pool, pool.latent, keys, HALF * side, half.latents.index(turn.stage), config)
+            _gather(pool, pool.latent, keys, HALF * side, half.latents.index(turn.stage))
             if side == 1:
-                _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage), config)
+                _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage))
         if batch.slots is not None and side == 1:
             holes = gl.where(paired.live, 0.0, float("-inf")).broadcast_to(TILE, 2)
             ring.as_columns(tiles.holes).index(turn.stage).store(holes)
@@ -59,26 +57,7 @@ def _find(batch: Batch, piece: Piece, pool: Pool, start: gl.tensor, LAYOUT: gl.c
 
 
 @gluon.jit
-def _gather(
-    pool: Pool,
-    segment: Segment,
-    keys: Keys,
-    first: gl.constexpr,
-    target: gl.shared_memory_descriptor,
-    config: HopperConfig,
-) -> None:
-    if config.strips_in_flight == 0:
-        _copy(pool, segment, keys, first, target)
-    else:
-        WIDTH: gl.constexpr = target.shape[1]
-        for done in gl.static_range(0, WIDTH, STRIP):
-            async_copy.wait_group(config.strips_in_flight - 1)
-            _copy(pool, segment, keys, first + done, target.slice(done, STRIP, 1))
-            async_copy.commit_group()
-
-
-@gluon.jit
-def _copy(pool: Pool, segment: Segment, keys: Keys, first: gl.constexpr, target: gl.shared_memory_descriptor) -> None:
+def _gather(pool: Pool, segment: Segment, keys: Keys, first: gl.constexpr, target: gl.shared_memory_descriptor) -> None:
     column = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, keys.live.type.layout))[None, :]
     source = address(pool, segment, keys.page, keys.token, column)
     copy_async(target, source.to(gl.pointer_type(target.dtype)), keys.live)

@@ -33,7 +33,6 @@ class HopperConfig(NamedTuple):
     lanes: int  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
     packed: bool = False  # A kind of `fp8`; see `packed.py`.
     scorer_first: bool = False  # Whether the scorer is the default partition, in place of the loader.
-    strips_in_flight: int = 0  # Bounds a gather of 16-bit values; 0 for no bound.
 
 
 class Half(NamedTuple):
