@@ -27,7 +27,8 @@ def find_keys(batch: Batch, piece: Piece, pool: Pool, start: tl.tensor, key: tl.
     If they share a page, that takes only one look at the table, and `page` is a scalar.
     """
     if batch.slots is not None:
-        slot, live = read_list(batch, piece, start, key)
+        slot = tl.load(pieces.pages_of(batch, piece) + start + key, start + key < piece.length, -1)
+        live = (slot >= 0) & (slot < batch.slots)
         page, token = locate_slot(pool, slot.to(tl.uint32))
     elif pool.page_size % key.shape[0] == 0:
         page, token, _ = find_in_pages(batch, piece, pool, start)
@@ -42,13 +43,6 @@ def find_in_pages(batch: Batch, piece: Piece, pool: Pool, position: tl.tensor) -
     live = position < piece.length
     page, token = locate_key(pool, pieces.pages_of(batch, piece), position, live)
     return Keys(page, token, live)
-
-
-@triton.jit
-def read_list(batch: Batch, piece: Piece, start: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The entries at `start + key`, and which of them name a slot."""
-    entry = tl.load(pieces.pages_of(batch, piece) + start + key, start + key < piece.length, -1)
-    return entry, (entry >= 0) & (entry < batch.slots)
 
 
 @triton.jit

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels import keys
 from mla_core.kernels.pieces import Batch, Mode, Piece
 
 
@@ -71,11 +70,8 @@ def sight_of(batch: Batch, piece: Piece, row: tl.tensor) -> Sight:
 def hide_unseen(
     scores: tl.tensor, batch: Batch, piece: Piece, sight: Sight, start: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """Masks the scores of up to 64 keys from position `start`."""
-    if batch.slots is not None:
-        _, live = keys.read_list(batch, piece, start, column)
-        scores = tl.where(live[None, :], scores, float("-inf"))
-    elif batch.tree is None:
+    """Masks the scores of up to 64 of a request's keys, from position `start`."""
+    if batch.tree is None:
         scores = hide(scores, column, 0, (sight.own - start)[:, None])
     else:
         older = sight.common - start
@@ -84,6 +80,18 @@ def hide_unseen(
         scores = tl.where(bits >> (column & ~6)[None, :] & 1 != 0, scores, float("-inf"))
         scores = hide(scores, column, 0, piece.length - start)
     return scores
+
+
+@triton.jit
+def ceilings(live: tl.tensor) -> tl.tensor:
+    """The mask of a list of slots, for `hide_unlisted`. A loader can make it, and hand it on with the keys."""
+    return tl.where(live, float("inf"), float("-inf"))
+
+
+@triton.jit
+def hide_unlisted(scores: tl.tensor, ceilings: tl.tensor) -> tl.tensor:
+    """`ceilings` is a row. A minimum hides NaN as a selection does, and needs no comparison."""
+    return tl.minimum(scores, ceilings)
 
 
 @triton.jit

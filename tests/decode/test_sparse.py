@@ -59,6 +59,22 @@ def test_an_invalid_index_loads_nothing(topk, device):
     assert (lse == -torch.inf).all()
 
 
+@pytest.mark.parametrize("cache", ["bf16", "fp8-query", "packed"])
+def test_a_padding_token_is_zero_whatever_its_query(cache, device):
+    spec, dtype = CACHES[cache]
+    case = SparseCase(spec, 3, 3, 70, device, query_dtype=dtype, ragged=True)
+    case.lengths[:] = torch.tensor([70, 0, 70])
+    case.indices[0], case.indices[2] = case.slots[0][:70], -1
+    case.q[1:] = torch.nan
+    case.verify(*case.attend())
+
+
+def test_a_listed_key_that_holds_nan_shows(device):
+    case = SparseCase(SPEC, 3, 1, 70, device, holes=0)
+    case.cache.write(case.indices[0, :1], *case.q.new_full((1, sum(WIDTHS)), torch.nan).split(WIDTHS, 1))
+    assert case.attend()[0].isnan().all()
+
+
 def test_a_wide_index_does_not_wrap(device):
     case = SparseCase(SPEC, 3, 2, 70, device, holes=0)
     case.indices = case.indices.long()

@@ -71,7 +71,11 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
         scores = tl.zeros([config.rows, config.keys], tl.float32)
         if pool.rope.width > 0:
             scores = dot(q_rope, load_keys(pool, pool.rope, run.page, run.token, run.live, dtype).T, scores)
-        scores = masks.hide_unseen(_add_scores(scores, q_latents, latents, scales), batch, piece, sight, start, key)
+        scores = _add_scores(scores, q_latents, latents, scales)
+        if batch.slots is not None:
+            scores = masks.hide_unlisted(scores, masks.ceilings(run.live.T))
+        else:
+            scores = masks.hide_unseen(scores, batch, piece, sight, start, key)
         state, weights, decay = softmax.update(state, scores, scale)
         sums = _add_values(sums, decay, weights, latents, scales)
 

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from mla_core.kernels import masks
 from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import copy_async, sync_partition
 from mla_core.kernels.hopper.decode import packed
@@ -24,7 +25,7 @@ def gather_tile(
     ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, CHUNK], [32 // config.lanes, config.lanes], [4, 1], [1, 0])
     # A shuffled sector holds chunks of two keys. Copies of 16 bytes bypass L1, and would each fetch it from L2.
     ACROSS_KEYS: gl.constexpr = gl.BlockedLayout([1, CHUNK // 2], [16, 2], [4, 1], [1, 0])
-    TWO_TO_A_KEY: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])  # For scales and holes.
+    TWO_TO_A_KEY: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])  # For scales and ceilings.
     keys = _find(batch, piece, pool, start, ALONG_ROWS if pool.latent.chunk_stride == CHUNK else ACROSS_KEYS)
     paired = _find(batch, piece, pool, start, TWO_TO_A_KEY)
     turn = await_turn(tiles, step, config)
@@ -38,8 +39,7 @@ def gather_tile(
             if side == 1:
                 _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage))
         if batch.slots is not None and side == 1:
-            holes = gl.where(paired.live, 0.0, float("-inf")).broadcast_to(TILE, 2)
-            ring.as_columns(tiles.holes).index(turn.stage).store(holes)
+            ring.as_columns(tiles.ceilings).index(turn.stage).store(masks.ceilings(paired.live).broadcast_to(TILE, 2))
             sync_partition()
         if config.box == 0:
             async_copy.mbarrier_arrive(half.filled.index(turn.stage), increment_count=False)

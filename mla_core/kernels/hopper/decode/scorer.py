@@ -94,7 +94,7 @@ def _mask(
     """The loader has read a list already, and few tiles of a request have keys to hide."""
     BY_KEY: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
     if batch.slots is not None:
-        scores += tiles.holes.index(2 * turn.stage).load(BY_KEY)[None, :]
+        scores = masks.hide_unlisted(scores, tiles.ceilings.index(2 * turn.stage).load(BY_KEY)[None, :])
     elif start + TILE > sight.common:
         scores = masks.hide_unseen(scores, batch, piece, sight, start, gl.arange(0, TILE, BY_KEY))
     return scores

@@ -49,7 +49,7 @@ class Tiles(NamedTuple):
     left: Half
     right: Half
     ropes: gl.shared_memory_descriptor  # They travel with the right half.
-    holes: gl.shared_memory_descriptor  # As do these, or `()`: for a list, -inf where it names no slot, else 0.
+    ceilings: gl.shared_memory_descriptor  # As do a list's `masks.ceilings`; without a list, `()`.
 
 
 class QueryTiles(NamedTuple):
@@ -75,8 +75,8 @@ class Weights(NamedTuple):
 def allocate(dtype: gl.constexpr, config: HopperConfig, LISTED: gl.constexpr) -> tuple[QueryTiles, Tiles, Weights]:
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
-    holes = ring.vectors(2 * STAGES, TILE) if LISTED else ()  # Twice, to be addressed as the scales are.
-    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), holes)
+    ceilings = ring.vectors(2 * STAGES, TILE) if LISTED else ()  # Twice, to be addressed as the scales are.
+    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), ceilings)
     # With a 16-bit rope tile there is no room for the weights, but they are its size, and it is dead by then.
     if config.packed:
         matrices = reinterpret(tiles.ropes, gl.float16, tiles.ropes.shape, tiles.ropes.layout)
