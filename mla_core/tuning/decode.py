@@ -64,7 +64,7 @@ def plan_config(spec: CacheSpec, device: Device, family: Family) -> PlanConfig:
     if family == "hopper" and not hopper_obstacle(spec, query_dtypes(spec, device)[0]):
         return PlanConfig(device.processors, block_rows=64, start_cost=2)
     # Where shared memory is short, whole tiles of keys are worth more than rows.
-    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, rows, 64, device))
+    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, spec.dtype, rows, 64, device))
     return PlanConfig(device.processors, block_rows, start_cost=2)
 
 
@@ -86,8 +86,9 @@ def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant:
 @functools.cache
 def decode_config(shape: Shape, plan: PlanConfig, device: Device, family: Family) -> DecodeConfig:
     spec, request_rows, query_dtype, listed, invariant = shape
-    # Kernels for fewer rows may sum in another order.
-    rows = min(size for size in BLOCK_ROWS if size >= min(math.inf if invariant else request_rows, plan.block_rows))
+    rows = plan.block_rows
+    if not invariant:  # Kernels for fewer rows may sum in another order.
+        rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, rows))
     if family == "hopper" and not hopper_obstacle(spec, query_dtype):
         attend: AttendConfig = _hopper(spec, rows, query_dtype, listed)
         dtype = torch.float16 if spec.is_fp8 and not spec.is_packed else query_dtype
@@ -129,19 +130,19 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) 
 def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableConfig:
     # For float16 the packed values are scaled on their way to the product, which takes buffers of its own.
     sizes = (16, 32) if spec.is_packed and query_dtype == torch.float16 else (16, 32, 64)
-    # Against an FP8 query, Triton lays 16-bit keys out once for each product.
-    copies = 2 if query_dtype == FP8 and not spec.is_fp8 else 1
-    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, rows, keys, device, copies))
+    keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
         return PortableConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
     return PortableConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
 
 
-def _fits(spec: CacheSpec, rows: int, keys: int, device: Device, copies: int = 1) -> bool:
+def _fits(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> bool:
     """Whether shared memory holds the query, the keys and the weights, all 16-bit."""
-    # At 64 rows, Triton feeds the asynchronous matrix units of SM90 and SM100 from several copies of the keys.
-    copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, copies) if rows == 64 else copies
+    # Against an FP8 query, Triton lays 16-bit keys out once for each product.
+    copies = 2 if query_dtype == FP8 and not spec.is_fp8 else 1
+    if rows == 64:  # It feeds the asynchronous matrix units of SM90 and SM100 from several copies too.
+        copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, copies)
     return 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
 
 
