@@ -72,17 +72,6 @@ def load_classes(*architectures: str) -> None:
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
-def load_fp8_scales() -> None:
-    """vLLM 0.35 drops a DeepSeek checkpoint's FP8 scales, with any backend. This gives them the name that it seeks."""
-    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
-
-    def expose(parent: Any, name: str, module: Any) -> None:
-        if isinstance(module, MultiHeadLatentAttentionWrapper) and hasattr(module.mla_attn, "k_scale"):
-            parent.attn = module.mla_attn
-
-    torch.nn.modules.module.register_module_module_registration_hook(expose)
-
-
 def start(model: Path | str, **options: Any) -> Any:
     from vllm import LLM, plugins
 

@@ -41,8 +41,7 @@ def _start_vllm(case: Case, model: Path, log: Path) -> Generate:
     vllm_engine.load_classes("DeepseekV2ForCausalLM")
     options: dict[str, Any] = {}
     if case.cache == "fp8":
-        vllm_engine.load_fp8_scales()
-        options["kv_cache_dtype"] = "fp8"
+        options |= {"kv_cache_dtype": "fp8", "worker_extension_cls": "ci.vllm_scaled_probe.Probe"}
     if not ON_GPU:  # vLLM's own prefill needs a GPU for 128 heads, and for an FP8 prefix.
         options["attention_config"] = {"mla_prefill_backend": "MLA_CORE"}
     llm = vllm_engine.start(model, **options | case.vllm)
