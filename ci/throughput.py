@@ -136,21 +136,27 @@ def announce_timing(started: int, engines: int) -> None:
     print(f"{started} of {engines} engines have started; timing each in turn", flush=True)
 
 
+def pairings(
+    results: dict[Engine, dict[str, Result]], ours: str
+) -> Iterator[tuple[tuple[str, str, str], Result, dict[str, Result]]]:
+    """A row's labels, the result of the backend `ours`, and those of the others with the same heads and cache."""
+    for engine, batch in itertools.product([engine for engine in results if engine.backend == ours], TRAFFIC):
+        stock = {other.backend: results[other][batch] for other in results if other._replace(backend=ours) == engine}
+        own = stock.pop(ours)
+        if stock:
+            yield (str(engine.heads), engine.cache, batch), own, stock
+
+
 def report(timings: Timings, ours: str, json_file: TextIO | None = None) -> None:
-    """Sets the backend `ours` against the best of the others with the same heads and cache."""
     table = Table("Heads", "Cache", "Batch", "Tokens/s", "Best stock", "Ratio", "First token", "Best stock", "Ratio")
     speedups = []
-    for engine, batch in itertools.product([engine for engine in timings if engine.backend == ours], TRAFFIC):
-        stock = {other.backend: timings[other][batch] for other in timings if other._replace(backend=ours) == engine}
-        first, rate = stock.pop(ours)
-        if not stock:
-            continue
+    for labels, (first, rate), stock in pairings(timings, ours):
         fastest = max(stock, key=lambda name: stock[name].tokens_per_second)
         best_rate, best_first = stock[fastest].tokens_per_second, min(stock.values()).first_token_seconds
         speedups.append(rate / best_rate)
         decode = f"{rate:.0f}", f"{best_rate:.0f} {fastest}", f"{speedups[-1]:.2f}"
         prefill = f"{first:.3f} s", f"{best_first:.3f} s", f"{first / best_first:.2f}"
-        table.add_row(str(engine.heads), engine.cache, batch, *decode, *prefill)
+        table.add_row(*labels, *decode, *prefill)
     if speedups:
         mean = f"Decode, geometric mean: {statistics.geometric_mean(speedups):.3f} times the best stock backend"
         Console(width=120, highlight=False).print(table, mean)

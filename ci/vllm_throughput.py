@@ -5,7 +5,6 @@ itself in turn.
 """
 
 import functools
-import itertools
 import statistics
 import tempfile
 import time
@@ -22,11 +21,11 @@ from ci.throughput import DECODE_STEPS, LAYERS, STEP_TOKENS, TRAFFIC, Engine, Ti
 OURS = "MLA_CORE"
 BACKENDS = {"bf16": [OURS, "FLASH_ATTN_MLA", "FLASHMLA"], "fp8": [OURS, "FLASHMLA"]}
 
-GraphTimes = dict[int, float]  # Milliseconds on the GPU for one decode step, by the number of requests.
+GraphTimes = dict[str, float]  # Milliseconds on the GPU for one decode step, by the name of the batch.
 Measured = tuple[dict[str, Timing], GraphTimes]
 
 
-def time_batch(llm: Any, prompts: list[list[int]], graph_times: GraphTimes) -> Timing:
+def time_batch(llm: Any, prompts: list[list[int]], by_requests: dict[int, float]) -> Timing:
     """Decode is timed only while every request is decoding, as the median over windows of 16 steps."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
@@ -54,7 +53,7 @@ def time_batch(llm: Any, prompts: list[list[int]], graph_times: GraphTimes) -> T
             tokens += sum(len(output.outputs[0].token_ids) for output in engine.step())
         rates.append(tokens / (time.perf_counter() - began))
     engine.abort_request(list(answered))
-    graph_times[requests] = llm.collective_rpc("time_last_graph", args=(requests,))[0]
+    by_requests[requests] = llm.collective_rpc("time_last_graph", args=(requests,))[0]
     return Timing(first_token, statistics.median(rates))
 
 
@@ -80,10 +79,11 @@ def measure(engine: Engine, folder: Path, turn: Turn) -> Measured:
     llm = start(engine, folder)
     try:
         with turn.take():
-            graph_times: GraphTimes = {}
+            by_requests: dict[int, float] = {}
             # The first request compiles what vLLM leaves to it.
-            time_batch(llm, throughput.prompts(1, STEP_TOKENS + 256), graph_times)
-            timings = throughput.time_traffic(functools.partial(time_batch, llm, graph_times=graph_times))
+            time_batch(llm, throughput.prompts(1, STEP_TOKENS + 256), by_requests)
+            timings = throughput.time_traffic(functools.partial(time_batch, llm, by_requests=by_requests))
+            graph_times = {name: by_requests[requests] for name, (requests, _) in TRAFFIC.items()}
             llm.collective_rpc("release_memory")
             print(engine, timings, graph_times, flush=True)
     finally:
@@ -108,15 +108,10 @@ def compare(engines: list[Engine], root: Path) -> dict[Engine, Measured]:
 def report_graphs(times: dict[Engine, GraphTimes], console: Console) -> None:
     """Where a step takes longer than its graph, vLLM's work on the host sets the pace, whatever the backend."""
     table, speedups = Table("Heads", "Cache", "Batch", "Graph alone, ms", "Best stock", "Ratio"), []
-    for engine, batch in itertools.product([engine for engine in times if engine.backend == OURS], TRAFFIC):
-        requests, _ = TRAFFIC[batch]
-        stock = {other.backend: times[other][requests] for other in times if other._replace(backend=OURS) == engine}
-        ours = stock.pop(OURS)
-        if stock:
-            best = min(stock.values())
-            speedups.append(best / ours)
-            figures = (f"{figure:.2f}" for figure in (ours, best, speedups[-1]))
-            table.add_row(str(engine.heads), engine.cache, batch, *figures)
+    for labels, ours, stock in throughput.pairings(times, OURS):
+        best = min(stock.values())
+        speedups.append(best / ours)
+        table.add_row(*labels, *(f"{figure:.2f}" for figure in (ours, best, speedups[-1])))
     if speedups:
         mean = statistics.geometric_mean(speedups)
         console.print(table, f"The graph alone, geometric mean: {mean:.3f} times as fast")
