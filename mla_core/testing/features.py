@@ -67,7 +67,7 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.prefill, widths=(64, 32, 64)),
     ],
     "extend": [partial(trials.extend, spec=PLAIN, heads=2), partial(trials.extend, spec=SHUFFLED_FP8, heads=12)],
-    "graphs": [partial(trials.graph, spec=PLAIN)],
+    "graphs": [partial(trials.graph, spec=PLAIN, rows=16), partial(trials.graph, spec=PLAIN)],
     "update": [
         partial(trials.update, spec=QUANTISED, heads=12, style="gptj"),
         partial(trials.update, spec=CacheSpec(7, 256, 32, layout="segmented"), heads=5, style="neox"),

@@ -111,8 +111,8 @@ def decode(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, shard: tuple[int,
         assert same_bits(case.decode(step)[0][:longest], out[:longest]), "a request alone has other bits"
 
 
-def graph(draw: Draw, *, spec: mla.CacheSpec) -> None:
-    heads, longest = draw.shape(16, 4)  # As DeepSeek on eight ranks. The first trial of "decode" has the widest kernel.
+def graph(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64) -> None:
+    heads, longest = draw.shape(rows, 4)
     room = [1 + draw.length(5000) for _ in range(4)]
     case = DecodeCase(spec, heads, room, longest, draw.device, seed=draw.number)
     case.decode()
