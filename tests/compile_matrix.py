@@ -18,7 +18,7 @@ from mla_core.tuning import prefill as prefill_tuning
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 PACKED = CacheSpec(dtype=FP8, format="fp8_ds_mla")
 VARIANTS = ("dense", "tree", "shard", "invariant", "sparse")
-PAGES = [("plain", 64), ("segmented", 32), ("plain", 16), ("plain", 1), ("shuffled", 64)]
+PAGES = [("plain", 64), ("segmented", 32), ("plain", 16), ("plain", 7), ("plain", 1), ("shuffled", 64)]
 NAMES = {BF16: "bf16", FP16: "fp16", FP8: "fp8"}
 
 
@@ -103,6 +103,7 @@ OTHER_DECODES = [
     *(Decode("sm90", CacheSpec(dtype=FP8), FP8, 128, variant) for variant in VARIANTS[1:]),
     Decode("sm90", PACKED, BF16, 16),
     Decode("sm90", PACKED, BF16, 128),
+    Decode("sm90", CacheSpec(7, dtype=FP8, format="fp8_ds_mla"), BF16, 128),
     *(Decode("sm90", CacheSpec(dtype=dtype, layout="shuffled"), BF16, 128) for dtype in (BF16, FP8)),
     # On each other GPU: DeepSeek's cache in FP8, and a variant.
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),

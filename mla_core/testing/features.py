@@ -32,12 +32,19 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.decode, spec=CacheSpec(7, 256, 32), rows=32),
         partial(trials.decode, spec=CacheSpec(rope_dim=0), rows=16),
     ],
-    "fp8": [partial(trials.decode, spec=QUANTISED, rows=16), partial(trials.decode, spec=QUANTISED)],
+    "fp8": [
+        partial(trials.decode, spec=QUANTISED, rows=16),
+        partial(trials.decode, spec=QUANTISED),
+        partial(trials.decode, spec=CacheSpec(7, dtype=FP8)),
+    ],
     "fp8-16bit-query": [
         partial(trials.decode, spec=QUANTISED, query_dtype=BF16),
         partial(trials.decode, spec=QUANTISED, query_dtype=FP16, rows=16),
     ],
-    "fp8-ds-mla": [partial(trials.decode, spec=PACKED, query_dtype=BF16)],
+    "fp8-ds-mla": [
+        partial(trials.decode, spec=PACKED, query_dtype=BF16),
+        partial(trials.decode, spec=CacheSpec(24, dtype=FP8, format="fp8_ds_mla"), query_dtype=BF16),
+    ],
     "segmented": [
         partial(trials.decode, spec=CacheSpec(16, dtype=FP16, layout="segmented")),
         partial(trials.decode, spec=CacheSpec(480, dtype=FP8, layout="segmented"), rows=32),

@@ -23,6 +23,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "16-bit": {"value_registers": 192, "loader_registers": 40, "lanes": 8},
     "fp8": {"value_registers": 192, "loader_registers": 24, "lanes": 4},
     "fp8 gather": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
+    "odd pages": {"value_registers": 192, "loader_registers": 32, "lanes": 4},
     "narrow": {"value_registers": 144, "loader_registers": 88, "lanes": 8},
     "packed 64": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
@@ -108,8 +109,10 @@ def _combine(rows: int, plan: PlanConfig) -> CombineConfig:
 
 
 def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperConfig:
+    # A loader of 32 registers has room to divide two keys' positions by the page size, or to shift four.
+    odd = rows == 64 and not listed and spec.page_size.bit_count() > 1
     if spec.is_packed:
-        stages, budget = 2 if rows == 64 else 3, BUDGETS[f"packed {rows}"]
+        stages, budget = 2 if rows == 64 else 3, BUDGETS["odd pages" if odd else f"packed {rows}"]
         # The weights are bfloat16. Without slack a row's largest is exactly 1, and a few rows can afford the decays.
         slack = 3 if rows == 64 else 0
         return HopperConfig(True, rows, terms=2, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
@@ -117,7 +120,8 @@ def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) 
     box, least_box = math.gcd(spec.page_size, 64), 32 if rows == 64 and not spec.is_fp8 else 16
     if box < least_box or spec.layout == "shuffled" or listed:
         box = 0
-    fp8 = "fp8" if box or listed else "fp8 gather"  # With 8 lanes, a list's loader would spill on Triton 3.9.
+    # With 8 lanes, a list's loader would spill on Triton 3.9.
+    fp8 = "fp8" if box or listed else "odd pages" if odd else "fp8 gather"
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
         return HopperConfig(fp8=False, rows=rows, terms=1, box=box, stages=2, in_flight=1, slack=3, **budget)
