@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from mla_core.kernels.numerics import INTERPRETED
 from mla_core.kernels.pieces import Batch, Mode, Piece
 
 
@@ -91,6 +92,8 @@ def ceilings(live: tl.tensor) -> tl.tensor:
 @triton.jit
 def hide_unlisted(scores: tl.tensor, ceilings: tl.tensor) -> tl.tensor:
     """`ceilings` is a row. A minimum hides NaN as a selection does, and needs no comparison."""
+    if INTERPRETED:  # Triton 3.6's interpreter keeps the NaN.
+        scores = tl.where(ceilings > 0, scores, ceilings)
     return tl.minimum(scores, ceilings)
 
 
