@@ -1,6 +1,5 @@
 """Argument checks. Each error names the argument, what came and what would do."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -11,6 +10,7 @@ from mla_core import settings
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+_LEAST_FLOAT, _MOST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 Scale = float | torch.Tensor
 """A factor from stored to real values: a number, or a one-element float32 tensor on the device."""
@@ -65,8 +65,8 @@ def integer(name: str, value: object, least: int, most: int | None = None) -> No
 def positive(name: str, value: object) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} is {value}; it must be positive and finite")
+    if not _LEAST_FLOAT <= value <= _MOST_FLOAT:
+        raise ValueError(f"{name} is {value}; it must be positive and finite in float32")
     return float(value)
 
 

@@ -40,7 +40,8 @@ def resolve(device: torch.device | str) -> torch.device:
     except (RuntimeError, TypeError):
         raise ValueError(f"device is {device!r}; it must be such as 'cuda', 'cuda:1' or 'cpu'") from None
     if device.type != "cuda":
-        return torch.device("cpu") if device.type == "cpu" else device
+        describe(device)  # It refuses all but a CPU.
+        return torch.device("cpu")
     if (device.index or 0) >= (count := torch.cuda.device_count()):
         raise ValueError(f"device is {device}, but torch {torch.__version__} finds {count} GPUs")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

@@ -104,6 +104,7 @@ def check_lengths(
     news, prefixes = _as_list("query_lens", query_lens), _as_list("prefix_lens", prefix_lens)
     if len(prefixes) != len(news):
         raise ValueError(f"prefix_lens has {len(prefixes)} entries; it must have {len(news)}, as query_lens has")
+    checks.integer("the sum of query_lens", sum(news), 0, 2**31 - 1)
     checks.tensor("page_table", page_table, (len(news), "pages"), checks.INDICES, device)
     return news, prefixes
 

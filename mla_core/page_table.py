@@ -32,8 +32,7 @@ def page_table_from_slots(
     checks.tensor("kv_lens", kv_lens, rows.shape, checks.INDICES, device)
     checks.integer("page_size", page_size, 1, MAX_PAGE_SIZE)
     if checks.values_wanted(device):
-        checks.within("rows", rows[kv_lens > 0], 0, len(slot_table) - 1)
-        checks.within("kv_lens", kv_lens, 0, slot_table.shape[1])
+        _check_values(slot_table, rows, kv_lens, page_size)
 
     if devices.uses_twins(device):
         return twin.page_table_from_slots(slot_table, rows, kv_lens, page_size)
@@ -44,3 +43,18 @@ def page_table_from_slots(
         operands = (slot_table, slot_table.stride(0), rows, kv_lens, table, width)
         launch(find_pages, grid, device, *operands, page_size, _PAGES_PER_PROGRAM)
     return table
+
+
+def _check_values(slot_table: torch.Tensor, rows: torch.Tensor, kv_lens: torch.Tensor, page_size: int) -> None:
+    rows, lengths = rows[kv_lens > 0], kv_lens[kv_lens > 0]
+    checks.within("rows", rows, 0, len(slot_table) - 1)
+    checks.within("kv_lens", kv_lens, 0, slot_table.shape[1])
+    for row, length in zip(rows.tolist(), lengths.tolist(), strict=True):
+        slots = slot_table[row, :length].long()
+        checks.within("slot_table", slots, 0, 2**31 * page_size - 1)
+        pages = slots // page_size
+        if len(strays := (pages != pages[::page_size].repeat_interleave(page_size)[:length]).nonzero()):
+            raise ValueError(
+                f"slot_table[{row}, {int(strays[0])}] is in another page than the position before it; "
+                f"each run of {page_size} positions must lie in one page"
+            )

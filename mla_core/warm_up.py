@@ -14,6 +14,7 @@ from mla_core.extend import extend
 from mla_core.extend_plan import ExtendPlan
 from mla_core.metadata import MetadataBuilder
 from mla_core.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH, check_width, prefill
+from mla_core.shard import Shard
 from mla_core.sparse import sparse_attention
 from mla_core.tuning.decode import BLOCK_ROWS
 from mla_core.update import Rotary, update_cache, update_cache_
@@ -44,14 +45,14 @@ def warm_up(
     _check(cache, builder, dtype, decode_len, head_dims, length_dtype, sparse)
     if sparse:
         _check_sparse(builder, rotary, build_options)
+    elif build_options.get("shard") is not None:
+        checks.instance("shard", build_options["shard"], Shard)
     spec, heads, query_dtype = cache.spec, builder.heads, dtype if q_scale is None else checks.FP8
     choice = choose_decode(
         spec, heads, decode_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant, sparse=sparse
     )
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
     choice = replace(choice, config=f"{shape}; {choice.config}")
-    if choice.family == "torch":
-        return choice
 
     if sparse:
         _sparse(cache, heads, dtype, q_scale, length_dtype, return_lse)

@@ -23,7 +23,8 @@ from tests.public.calls import (
 LEGAL = {
     "*": {"skip_slot: negative", "page_table: 1", "cos_sin: 0", "storage: 0", "slot_table: 0", "slot_table: 1",
           "scale: dimensions", "scale: strides", "workspace: dtype", "workspace: dimensions", "workspace: 0",
-          "lses[0]: strides", "lses[1]: strides", "prefix: text", "return_lse: type", "return_lse: text"},
+          "lses[0]: strides", "lses[1]: strides", "prefix: text", "prefix: another kind",
+          "return_lse: type", "return_lse: text"},
     "MetadataBuilder.build": {"tree_mask: 0"},
     "sparse_attention": {"indices: 1"},
     "Rotary": {"cos_sin: device", "cos_sin: host"},
@@ -59,8 +60,9 @@ def spoiled(value, written):
         yield from {"negative": -1, "fraction": 1.5, "truth": True}.items()
     elif isinstance(value, float):
         yield from {"zero": 0.0, "negative": -1.0, "nan": torch.nan, "infinite": torch.inf}.items()
+        yield from {"zero in float32": 1e-50, "infinite in float32": 1e50}.items()
     elif isinstance(value, str | torch.device):
-        yield "text", "gpu"
+        yield from {"text": "gpu", "another kind": "mps"}.items()
     elif isinstance(value, torch.dtype):
         yield "dtype", torch.int16
 
@@ -139,6 +141,8 @@ MISMATCHES = [
     ("extend", other_cache, "plan is for"),
     ("MLAAttention.forward", other_cache, "step is for|step was built for"),
     ("warm_up", other_cache, "builder is for"),
+    ("warm_up", lambda s: {"shard": (0, 2)}, "shard must be a Shard"),
+    ("warm_up", lambda s: {"casual": False}, "unexpected keyword argument 'casual'"),
     ("decode", stale_step, "step is out of date"),
     ("MLAAttention.forward", sharded_step, "step has Shard"),
     ("MLAAttention.forward", stale_step, "step is out of date"),
@@ -172,6 +176,7 @@ LIMITS = [
     ("prefill", lambda s: {"q": wide(s, 400), "k": wide(s, 400), "out": None}, "q is 400"),
     ("prefill", lambda s: {"v": wide(s, 272), "out": None}, "v is 272"),
     ("ExtendPlan", lambda s: {"chunk_tokens": 2**24 + 1}, "chunk_tokens is"),
+    ("ExtendPlan", lambda s: {"query_lens": [2**31 - 1, 5]}, "the sum of query_lens is"),
     ("ExtendPlan", lambda s: {"prefix_lens": [129, 0]}, "page_table has 2 columns"),
     ("MLAAttention.plan", lambda s: {"query_lens": [3, 3]}, "max_tokens is 5"),
     ("MLAAttention.plan", lambda s: {"prefix_lens": [127, 0]}, "max_positions is 128"),
@@ -205,6 +210,9 @@ VALUES = [
         for index, start in ((0, -1), (2, 3), (2, 10))
     ),
     ("page_table_from_slots", put("rows", 0, 2), "rows holds 2"),
+    ("page_table_from_slots", put("slot_table", (1, 64), -1), "slot_table holds -1"),
+    ("page_table_from_slots", lambda s: {"slot_table": s.slot_table.long() + 2**37}, "slot_table holds 137"),
+    ("page_table_from_slots", put("slot_table", (1, 70), 200), r"slot_table\[1, 70\] is in another page"),
     *(("page_table_from_slots", put("kv_lens", 1, length), f"kv_lens holds {length}") for length in (-1, 129)),
     *(("MLAAttention.plan", put("page_table", (1, 0), page), f"page_table holds {page}") for page in (-1, -2)),
 ]
