@@ -96,7 +96,7 @@ FACTS = {
     "context-parallel": {"heads": {8}, "layers": {"FusedAttention"}},
     "context-parallel-fp8": {"heads": {8}, "fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
     "invariant": {"layers": {"FusedAttention"}},
-    "invariant-fp8-mtp": {"graphs": "FULL_AND_PIECEWISE", "fp8_query": {True}},
+    "invariant-fp8-mtp": {"graphs": "FULL_AND_PIECEWISE", "fp8_query": {False}},
     "dspark": {"graphs": "FULL_AND_PIECEWISE", "layers": {"FusedAttention", "K3DSparkAttention"}},
     "kimi-k3": {"layers": {"MultiHeadLatentAttention"}, "output_gates": {True}},
     "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},

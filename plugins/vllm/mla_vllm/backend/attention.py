@@ -67,7 +67,9 @@ class Impl(EngineMemory, MLACommonImpl):
         config, self.batch_invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
         self.decode_heads = self.num_heads * self.dcp_world_size  # A rank attends to its keys for the heads of all.
         self.planner_options = self._planner_options(config)
-        self.supports_quant_query_input = self._wants_fp8_query(max_decode_query_len(config))
+        # Under batch invariance, a token's bits must be the same whether or not the engine drafts.
+        query_len = 1 if self.batch_invariant else max_decode_query_len(config)
+        self.supports_quant_query_input = self._wants_fp8_query(query_len)
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
         # vLLM settles the page size later; the scratch does not depend on it.
         self.scratch_bytes = mla.workspace_bytes(self.spec(64), **self.planner_options)
