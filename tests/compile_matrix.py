@@ -153,7 +153,7 @@ def completing(chosen, candidates):
 @functools.cache
 def other_decodes():
     deepseek = [CacheSpec(size, dtype=dtype, layout=layout) for dtype in NAMES for layout, size in PAGES]
-    widths = [CacheSpec(64, *widths) for widths in itertools.product(LATENT_DIMS, ROPE_DIMS)]
+    widths = [CacheSpec(64, *widths) for widths in itertools.product(LATENT_DIMS, ROPE_DIMS, (BF16, FP8))]
     candidates = [
         Decode(arch, spec, query_dtype, heads, variant)
         for arch, gpu in GPUS.items()
