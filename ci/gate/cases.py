@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +18,10 @@ def tidy(word: Any) -> Any:
 def tidy_task(name: Any) -> Any:
     """The harness minds the letter case of a task's name, and some have capitals."""
     return "gsm8k" if tidy(name) == "gsm8k" else name
+
+
+def tidy_metric(name: Any) -> Any:
+    return ",".join(map(tidy, name.split(","))) if isinstance(name, str) else name
 
 
 Word = BeforeValidator(tidy)
@@ -93,13 +98,13 @@ class Smoke(Table):
 class Threshold(Table):
     engine: Annotated[Literal["vllm", "sglang"], Word]
     model: Annotated[str, Field(min_length=1), Word]
-    score: Share
+    score: Annotated[float, Field(gt=0, le=1)]
     shots: Shots | None = None
 
 
 class Full(Table):
     task: Annotated[str, Field(min_length=1), BeforeValidator(tidy_task)]
-    metric: Annotated[str, Field(min_length=1), Word]
+    metric: Annotated[str, Field(min_length=1), BeforeValidator(tidy_metric)]
     shots: Shots
     concurrency: Count
     seconds: Positive
@@ -126,15 +131,25 @@ class Cases(Table):
 def read(path: Path) -> Cases:
     """Raises a ValueError that names the file, the place in it and what would do."""
     try:
-        return Cases.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        return Cases.model_validate(tomllib.loads(text))
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not TOML: {error}") from None
+        raise ValueError(f"{path} is not TOML: {error}{_foreign_character(text, error)}") from None
     except ValidationError as error:
         raise ValueError("\n".join(f"{path}: {_describe(fault)}" for fault in error.errors())) from None
+
+
+def _foreign_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names what an editor has put in the line of `error`, which may look right."""
+    if "\0" in text:
+        return "; it has the zero bytes of UTF-16: save it as UTF-8"
+    line = re.search(r"at line (\d+)", str(error))
+    foreign = line and re.search(r"[^\0-~]", text.split("\n")[int(line[1]) - 1])
+    return f"; that line has a {unicodedata.name(foreign[0], 'control character')}" if foreign else ""
 
 
 def _repeated(names: list[str]) -> str | None:

@@ -50,6 +50,9 @@ def test_the_case_file_reads_the_same_however_it_was_saved(form, tmp_path):
         ("fp8 = 0.15", "fp8 = 0,15", "is not TOML: Expected newline or end of document after a statement (at line "),
         ("fp8 = 0.15", "", "smoke.max_gap.fp8: Field required"),
         ("score = 0.95", "score = 95", "full.thresholds #5.score is 95: Input should be less than or equal to 1"),
+        ("score = 0.95", "score = 0", "full.thresholds #5.score is 0: Input should be greater than 0"),
+        ("fp8 = 0.15", "fp8\xa0= 0.15", "that line has a NO-BREAK SPACE"),
+        ('"segmented"', "\u201csegmented\u201d", "that line has a LEFT DOUBLE QUOTATION MARK"),
         ('model = "glm-5.2"', 'model = "GLM-5.1"', "full.thresholds: two rows are for glm-5.1 in vllm"),
     ],
 )
@@ -60,15 +63,16 @@ def test_a_mistake_in_the_case_file_is_named(old, new, message, tmp_path):
 
 def test_a_task_and_its_metric_may_have_capitals(tmp_path):
     """The harness tells such names apart by their letter case."""
-    edits = ('"gsm8k"', '" tinyGSM8k"'), ("flexible-extract", "maj@K")
+    edits = ('"gsm8k"', '" tinyGSM8k"'), ("flexible-extract", " maj@K")
     settings = cases.read(reports.edited_cases(tmp_path, *edits)).full
     report = {"results": {"tinyGSM8k": {"exact_match,maj@K": 0.5}}, "n-samples": {"tinyGSM8k": {"effective": 100}}}
     (path := tmp_path / "results.json").write_text(json.dumps(report))
     assert settings.task == "tinyGSM8k" and full._read_score(path, settings) == (0.5, 100)
 
 
-def test_another_encoding_is_named(tmp_path):
-    (path := tmp_path / "cases.toml").write_text(reports.CASES, encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_another_encoding_is_named(encoding, tmp_path):
+    (path := tmp_path / "cases.toml").write_text(reports.CASES, encoding=encoding)
     with pytest.raises(ValueError, match="save it as UTF-8"):
         cases.read(path)
 
