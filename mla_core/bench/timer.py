@@ -10,6 +10,8 @@ import torch
 from mla_core.bench.cells import Contestant
 
 ROUNDS = 7
+# A card that is kept busy lowers its clock by up to a fifth within a few rounds, which favours whoever goes first.
+REST = 2  # After each replay, in times of its length.
 EVICTOR_BYTES = 256 << 20  # Several times any L2.
 
 
@@ -24,7 +26,9 @@ def on_device(contestants: Sequence[Contestant]) -> list[float]:
         graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) * 1e3 / layers
+        milliseconds = start.elapsed_time(end)
+        time.sleep(REST * milliseconds / 1e3)
+        return milliseconds * 1e3 / layers
 
     return _medians([partial(replay, _capture(contestant), contestant.layers) for contestant in contestants])
 
