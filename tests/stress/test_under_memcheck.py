@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,15 +26,17 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the path"),
 ]
 
+SEEDS = 3
 ROOT, MODULE = Path(__file__).parents[2], "tests.stress.test_under_memcheck"
 SOURCES = "\n".join(path.read_text() for path in (ROOT / "mla_core" / "kernels").rglob("*.py"))
 # Only a kernel that the host launches gives `jit` options.
 KERNELS = set(re.findall(r"^@\w+\.jit\(.*?^def (\w+)", SOURCES, re.MULTILINE | re.DOTALL))
 
 
-def memcheck(*features):
+def memcheck(*features, wgmma="yes"):
     """Without torch's caching allocator, each tensor is an allocation whose ends the tool knows."""
     options = ["--padding", "1024", "--report-api-errors", "no", "--kernel-name", f"regex={'|'.join(KERNELS)}"]
+    options += ["--check-warpgroup-mma", wgmma]
     command = ["compute-sanitizer", "--error-exitcode", "1", *options, sys.executable, "-m", MODULE, *features]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
@@ -44,20 +47,29 @@ def test_a_read_just_past_the_pool_is_found():
 
 
 def test_every_kernel_is_clean(kernels):
-    done = memcheck(*FEATURES.keys() - {"graphs"})  # A capture needs the caching allocator.
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:4000] + done.stderr[-2000:]
     hopper = kernels == "auto" and torch.cuda.get_device_capability() == (9, 0)
     unused = {name for name in KERNELS if name.startswith("portable" if hopper else "hopper")}
-    assert KERNELS - unused <= set(done.stdout.split())
+    features = FEATURES.keys() - {"graphs"}  # A capture needs the caching allocator.
+    # The tool's check of wgmmas spoils some of the portable kernel's results: see docs/contributing.md.
+    # So those come from a second run, with every other check.
+    with ThreadPoolExecutor() as threads:
+        runs = list(threads.map(lambda wgmma: memcheck(*features, wgmma=wgmma), ["yes"] if hopper else ["yes", "no"]))
+    for done in runs:
+        assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[-6000:]
+        assert KERNELS - unused <= set(done.stdout.split())
+    assert "Wrong result" not in runs[-1].stdout
 
 
 def run_trials(features):
-    """Prints the kernels that ran."""
+    """Prints the wrong results, and the kernels that ran."""
     launched = set()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: launched.add(launch.get()["name"]))
     for number, trial in enumerate(trial for feature in sorted(features) for trial in FEATURES[feature]):
-        for seed in range(2 * number, 2 * number + 2):
-            trial(trials.Draw(seed, torch.device("cuda", 0)))
+        for seed in range(SEEDS * number, SEEDS * (number + 1)):
+            try:
+                trial(trials.Draw(seed, torch.device("cuda", 0)))
+            except AssertionError as error:
+                print(f"Wrong result in {trial.keywords} with seed {seed}: {error}")
     print(*launched)
 
 
