@@ -131,8 +131,8 @@ def update_cache_(
         cache.write(slots, latent, k_rope, skip_slot=skip_slot)
     elif devices.uses_twins(cache.device):
         twin.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
-        k_rope.copy_(twin.rotate(k_rope[:, None], rotary, positions)[:, 0])
-        q_rope.copy_(twin.rotate(q_rope, rotary, positions))
+        k_rope.detach().copy_(twin.rotate(k_rope[:, None], rotary, positions)[:, 0])
+        q_rope.detach().copy_(twin.rotate(q_rope, rotary, positions))
     else:
         queries = Queries(None, rows_of(q_rope), None, 1.0)
         launch_store(

@@ -38,6 +38,7 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
     return torch.cat([latent, rope.view(torch.bfloat16).float()], 1)
 
 
+@torch.no_grad()
 def write(cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int = -1) -> None:
     kept = _kept(slots, skip_slot)
     real = torch.cat([latent.float(), k_rope.float()], 1)[: len(slots)][kept]

@@ -9,6 +9,7 @@ from mla_core.metadata import Step
 from mla_core.reference.cache import read
 
 
+@torch.no_grad()
 def decode(q: torch.Tensor, cache: KVCache, step: Step, *, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """From real `[tokens, heads, width]` queries to the output and the LSE, in float32."""
     page_size, shard, device = cache.spec.page_size, step.shard, q.device
@@ -28,6 +29,7 @@ def decode(q: torch.Tensor, cache: KVCache, step: Step, *, scale: float) -> tupl
     return out, lse
 
 
+@torch.no_grad()
 def sparse_attention(
     q: torch.Tensor, cache: KVCache, indices: torch.Tensor, *, scale: float, lengths: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 
+@torch.no_grad()
 def merge(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """The merged output and LSE, in float32."""
     part_outs, part_lses = torch.stack([out.float() for out in outs]), torch.stack(list(lses))

@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 
 
+@torch.no_grad()
 def prefill(
     q: torch.Tensor,
     k: torch.Tensor | tuple[torch.Tensor, torch.Tensor],

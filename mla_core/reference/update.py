@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mla_core.update import Rotary
 
 
+@torch.no_grad()
 def rotate(x: torch.Tensor, rotary: Rotary | None, positions: torch.Tensor | None) -> torch.Tensor:
     """`[tokens, heads, rope_dim]` turned by each token's angles, in float32."""
     x = x.float()
@@ -41,6 +42,7 @@ def store(
     write(cache, slots, latent, rotate(k_rope[:, None], rotary, positions)[:, 0], skip_slot)
 
 
+@torch.no_grad()
 def query(
     q_latent: torch.Tensor,
     q_rope: torch.Tensor,

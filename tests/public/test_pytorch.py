@@ -133,6 +133,16 @@ def test_a_compiled_layer_takes_a_mixed_step(device):
     assert relative_error(got, scene.layer(scene.hidden, scene.cache, step)) == 0
 
 
+@pytest.mark.parametrize("name", OPS)
+def test_no_op_records_a_gradient(name, device):
+    scene = make_scene(device)
+    for key, value in arguments_of(name, scene).items():
+        for tensor in tensors_in(value):
+            tensor.requires_grad_(key != "out" and tensor.is_floating_point())
+    results = tensors_in(public(name)(**arguments_of(name, scene)))
+    assert not [tensor for tensor in (*results, scene.cache.storage) if tensor.requires_grad]
+
+
 def test_a_compiled_op_still_checks_its_arguments(device, monkeypatch):
     monkeypatch.setenv("MLA_CHECK", "1")
     scene, write = make_scene(device), torch.compile(mla.KVCache.write, fullgraph=True, backend="eager")
