@@ -17,7 +17,7 @@ from mla_core.kernels.rows import Rows, is_regular
 from mla_core.layouts import NO_SCALES, PACKED_SCALES
 from mla_core.reference import cache as twin
 from mla_core.spec import CacheSpec
-from mla_core.store import check_keys, check_slots, launch_store
+from mla_core.store import check_keys, check_slots, check_targets, launch_store
 from mla_core.tracing import opaque
 from mla_core.tuning import copying
 
@@ -145,6 +145,7 @@ class KVCache:
         count = len(source_slots)
         if len(target_slots) != count:
             raise ValueError(f"target_slots has {len(target_slots)} entries; it must have {count}, as source_slots has")
+        check_targets("target_slots", target_slots, source_slots, skip_slot)
         if devices.uses_twins(self.device):
             twin.copy(self, source_slots, target_slots, skip_slot)
             return

@@ -101,9 +101,9 @@ def values_wanted(device: torch.device) -> bool:
 
 def within(name: str, values: torch.Tensor, least: int, most: int) -> None:
     """Reads `values` back, so call it only if `values_wanted`."""
-    outside = values[(values < least) | (values > most)]
-    if len(outside):
-        raise ValueError(f"{name} holds {int(outside[0])}; each must be from {least} to {most}")
+    for extreme in map(int, values.aminmax() if values.numel() else ()):  # In the values' dtype, a bound could wrap.
+        if not least <= extreme <= most:
+            raise ValueError(f"{name} holds {extreme}; each must be from {least} to {most}")
 
 
 def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:

@@ -36,10 +36,12 @@ def choose_decode(
 ) -> Choice:
     """What `decode` would run, or `sparse_attention`. `query_dtype` defaults to the cache's, or bfloat16 if packed."""
     checks.instance("spec", spec, CacheSpec)
-    checks.integer("heads", heads, 1)
-    checks.integer("max_query_len", max_query_len, 1)
     checks.instance("batch_invariant", batch_invariant, bool)
     checks.instance("sparse", sparse, bool)
+    checks.integer("heads", heads, 1, tuning.WAVE_ROWS if batch_invariant else None)
+    checks.integer("max_query_len", max_query_len, 1)
+    if sparse and batch_invariant:
+        raise ValueError("sparse is given with batch_invariant=True, but sparse attention is not batch-invariant")
     gpu = devices.describe(devices.resolve(device))
     query_dtype = query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
     if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
@@ -51,8 +53,7 @@ def choose_decode(
         return Choice("torch", "float32", "MLA_KERNELS=torch", "the twins are slow and cannot be captured in a graph")
 
     plan = tuning.plan_config(spec, gpu, allowed)
-    query_len, invariant = (1, False) if sparse else (max_query_len, batch_invariant)
-    shape = tuning.Shape(spec, heads * query_len, query_dtype, sparse, invariant)
+    shape = tuning.Shape(spec, heads if sparse else heads * max_query_len, query_dtype, sparse, batch_invariant)
     config = tuning.decode_config(shape, plan, gpu, allowed).attend
     if isinstance(config, HopperConfig):
         loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"

@@ -10,6 +10,7 @@ import torch
 import triton
 
 from mla_core import checks, devices
+from mla_core.planner import MAX_LENGTH
 from mla_core.spec import CacheSpec
 from mla_core.tuning import prefill as tuning
 
@@ -116,7 +117,7 @@ def _as_list(name: str, lengths: Lengths) -> list[int]:
     if not isinstance(values, Sequence):
         raise TypeError(f"{name} must be a list of integers; got {type(values).__name__}")
     for index, value in enumerate(values):
-        checks.integer(f"{name}[{index}]", value, 0, 2**31 - 1)
+        checks.integer(f"{name}[{index}]", value, 0, MAX_LENGTH)
     return list(values)
 
 

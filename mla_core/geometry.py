@@ -44,6 +44,7 @@ class Geometry(NamedTuple):
 def read_config(config: Mapping[str, Any]) -> Geometry:
     checks.instance("config", config, Mapping)
     config = config.get("text_config") or config
+    checks.instance("config['text_config']", config, Mapping)
     hidden, heads, latent, nope, value = (
         _size(config, key)
         for key in ("hidden_size", "num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
@@ -59,6 +60,7 @@ def read_config(config: Mapping[str, Any]) -> Geometry:
 
     model = config.get("model_type")
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    checks.instance("config's rope_scaling or rope_parameters", scaling, Mapping)
     scale, latent_factor, rope, growth = (nope + rope_dim) ** -0.5, 1.0, None, None
     if rope_dim and not config.get("mla_use_nope", model == "kimi_linear"):
         style = "gptj" if config.get("rope_interleave", model != "minicpm3") else "neox"

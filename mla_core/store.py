@@ -27,8 +27,17 @@ def check_slots(name: str, slots: torch.Tensor, cache: KVCache, skip_slot: int |
     checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
     if checks.values_wanted(cache.device):
         capacity = len(cache.storage) * cache.spec.page_size
-        checks.within(name, slots[(slots >= 0) & (slots.long() != skip_slot)], 0, capacity - 1)
+        checks.within(name, slots[_is_kept(slots, skip_slot)], 0, capacity - 1)
     return skip_slot
+
+
+def check_targets(name: str, targets: torch.Tensor, sources: torch.Tensor | None, skip_slot: int) -> None:
+    """Two writes to one slot would race. A pair whose source is skipped writes nothing."""
+    if checks.values_wanted(targets.device):
+        targets = targets if sources is None else targets[_is_kept(sources, skip_slot)]
+        slots, counts = targets[_is_kept(targets, skip_slot)].unique(return_counts=True)
+        if len(repeated := slots[counts > 1]):
+            raise ValueError(f"{name} holds {int(repeated[0])} more than once; a call may write a slot only once")
 
 
 def check_keys(
@@ -41,6 +50,7 @@ def check_keys(
     skip_slot = check_slots("slots", slots, cache, skip_slot)
     if slots.shape[0] > tokens:
         raise ValueError(f"slots has {len(slots)} entries; it must have at most one for each of the {tokens} tokens")
+    check_targets("slots", slots, None, skip_slot)
     return skip_slot
 
 
@@ -68,6 +78,10 @@ def launch_store(
     variant = _variant(cache, keys, queries, rotation, vectors, heads) if -1 <= skip_slot < 1 << 31 else None
     options = {"variant": variant, "num_warps": config.warps, **devices.describe(cache.device).overlap}
     launch(store_kernel, grid, cache.device, cache.pool, keys, queries, rotation, *vectors, *sizes, **options)
+
+
+def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
+    return (slots >= 0) & (slots.long() != skip_slot)
 
 
 def _variant(

@@ -63,7 +63,9 @@ def test_info_answers_for_each_mode(run, options):
 
 def test_sparse_attention_has_no_invariant_mode(run):
     sparse = "info", "--gpu", "h100", "--shape", "16", "--sparse"
-    assert "16 rows" in run(*sparse)[1] and "16 rows" in run(*sparse, "--batch-invariant")[1]
+    assert "16 rows" in run(*sparse)[1]
+    status, out, err = run(*sparse, "--batch-invariant")
+    assert (status, out) == (1, "") and "sparse attention is not batch-invariant" in err
 
 
 def test_check_passes(run, device):
@@ -133,6 +135,7 @@ def test_report_reads_a_file_that_was_saved_again(run, stored, encoding):
         "{}",
         '{"format": 1, "rows": [{"timings": [{}]}]}',
         '{"format": 1, "rows": [], "device": {}, "versions": {}, "date": ""}',
+        '{"format": 1, "rows": [], "device": {"name": "H100"}, "versions": null, "date": ""}',
     ],
 )
 def test_report_refuses_other_files(run, stored, content):

@@ -54,6 +54,8 @@ class Results:
     def __post_init__(self) -> None:
         if "name" not in self.device:
             raise ValueError("its device has no name")
+        if not isinstance(self.versions, dict):
+            raise ValueError(f"its versions are {self.versions!r}")
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import mla_core as mla
+from mla_core.testing.pools import all_bytes
 from tests.public.calls import (
     CALLS,
     HEADS,
@@ -151,6 +152,7 @@ MISMATCHES = [
         lambda s: {"builder": mla.MetadataBuilder(SPEC, 4, 2, TOKENS, s.device)},
         "builder has heads",
     ),
+    ("choose_decode", lambda s: {"sparse": True, "batch_invariant": True}, "sparse attention is not batch-invariant"),
     ("MetadataBuilder.build", lambda s: {"causal": False}, "tree_mask is given with causal=False"),
     ("extend", lambda s: {"up_project": lambda latent: latent}, "up_project"),
     ("extend", lambda s: {"out": s.q[..., :64]}, "out is a view of q, from column 0"),
@@ -163,6 +165,7 @@ LIMITS = [
     ("MetadataBuilder", lambda s: {"max_tokens": 2**30 // HEADS + 1}, "max_tokens is"),
     ("workspace_bytes", lambda s: {"max_tokens": 2**30 // HEADS + 1}, "max_tokens is"),
     ("MetadataBuilder", lambda s: {"heads": 4097, "batch_invariant": True}, "heads is 4097"),
+    ("choose_decode", lambda s: {"heads": 4097, "batch_invariant": True}, "heads is 4097"),
     ("Shard", lambda s: {"rank": 2}, "rank is 2"),
     ("Shard", lambda s: {"world": 1025}, "world is 1025"),
     ("Shard", lambda s: {"interleave": 2**20 + 1}, "interleave is 1048577"),
@@ -176,7 +179,8 @@ LIMITS = [
     ("prefill", lambda s: {"q": wide(s, 400), "k": wide(s, 400), "out": None}, "q is 400"),
     ("prefill", lambda s: {"v": wide(s, 272), "out": None}, "v is 272"),
     ("ExtendPlan", lambda s: {"chunk_tokens": 2**24 + 1}, "chunk_tokens is"),
-    ("ExtendPlan", lambda s: {"query_lens": [2**31 - 1, 5]}, "the sum of query_lens is"),
+    ("ExtendPlan", lambda s: {"query_lens": [2**30, 2**30]}, "the sum of query_lens is"),
+    ("ExtendPlan", lambda s: {"prefix_lens": [2**30 + 1, 0]}, r"prefix_lens\[0\] is 1073741825"),
     ("ExtendPlan", lambda s: {"prefix_lens": [129, 0]}, "page_table has 2 columns"),
     ("MLAAttention.plan", lambda s: {"query_lens": [3, 3]}, "max_tokens is 5"),
     ("MLAAttention.plan", lambda s: {"prefix_lens": [127, 0]}, "max_positions is 128"),
@@ -188,6 +192,11 @@ VALUES = [
         if re.search(r"[ =]slots\b", CALLS[name])
     ),
     ("KVCache.copy", put("target_slots", 4, PAGES * 64), "target_slots holds 384"),
+    ("KVCache.copy", put("target_slots", 4, 71), "target_slots holds 71 more than once"),
+    *(
+        (name, put("slots", 4, 70), "slots holds 70 more than once")
+        for name in ("KVCache.write", "update_cache", "update_cache_", "MLAAttention.forward")
+    ),
     *(
         (name, put("positions", 4, position), f"positions holds {position}")
         for name in ("update_cache", "update_cache_", "MLAAttention.forward")
@@ -236,3 +245,23 @@ def test_mismatches_limits_and_values_on_the_device(name, change, message, check
     with pytest.raises((ValueError, TypeError), match=message):
         public(name)(**arguments)
     assert torch.equal(bytes_of(scene, workspace=True), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("KVCache.write", {"slots": [0, 0, -1, -1, 5]}),
+        ("KVCache.read", {"slots": [5, 5]}),
+        ("KVCache.copy", {"source_slots": [5, 5, -1, 0], "target_slots": [6, 7, 7, 7]}),
+        ("MetadataBuilder.build", {"max_query_len": 2**31, "tree_mask": None}),
+    ],
+)
+def test_values_that_only_look_wrong_pass_the_checks(name, changes, device, monkeypatch):
+    def outcome(check):
+        monkeypatch.setenv("MLA_CHECK", check)
+        scene = make_scene(device)
+        given = {key: scene.slots.new_tensor(new) if isinstance(new, list) else new for key, new in changes.items()}
+        public(name)(**arguments_of(name, scene) | given)
+        return all_bytes(scene.storage)
+
+    assert torch.equal(outcome("1"), outcome("0"))
