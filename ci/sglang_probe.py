@@ -52,6 +52,7 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
         watch(attention.Backend, "prepare_prefill_qkv", _padding)
         watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
         watch(attention.Backend, "cache", _settings)
+        watch(attention.Backend, "cache", _row_access)
         watch(attention.Backend, "_move", lambda *_: ["moved keys"])
         watch(attention.mla.MetadataBuilder, "__init__", _builder_options)
         watch(attention.mla.MetadataBuilder, "build", _build_options)
@@ -108,6 +109,16 @@ def _alignment(backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *ar
     slots = keys.page_table.gather(1, end[:, None] // page_size)[:, 0] * page_size + end % page_size
     aligned = (batch.positions[last] + 1 == seen) & (batch.out_cache_loc[last] == slots)
     return [] if aligned[batch.out_cache_loc[last] != 0].all() else ["misaligned keys"]
+
+
+def _row_access(backend: Any, layer: Any) -> list[str]:
+    """Reads no row, as a reader that start-up had missed would try to."""
+    if backend.spec.layout != "plain":
+        try:
+            backend.token_to_kv_pool.get_cpu_copy([])
+        except RuntimeError as error:
+            return ["rows refused"] * ("as plain rows" in str(error))
+    return []
 
 
 def _settings(backend: Any, layer: Any) -> list[str]:

@@ -1,11 +1,13 @@
 """Finds, by introspection, each place where a plugin leans on its engine, and says which no longer fit."""
 
 import ast
+import dataclasses
 import functools
 import importlib
 import inspect
 import pkgutil
 import re
+import textwrap
 from inspect import Parameter
 from pathlib import Path
 
@@ -21,7 +23,9 @@ def modules(engine):
 
 
 def problems(engine):
-    return sorted({*_overrides(engine), *_hooks(engine), *_private_names(engine)})
+    return sorted(
+        {*_overrides(engine), *_constructors(engine), *_hooks(engine), *_pools(engine), *_private_names(engine)}
+    )
 
 
 def _overrides(engine):
@@ -47,6 +51,50 @@ def _overrides(engine):
                     yield f"{label} overrides nothing"
                 elif ours and not any(fits(ours, theirs) for theirs in _namesakes(engine, name)):
                     yield f"{label} fits none of the engine's methods of that name"
+
+
+def _constructors(engine):
+    """One of ours takes what its base's needs, and passes on only what that takes."""
+    for cls in classes(engine):
+        base = next((base for base in cls.__mro__ if _package(base) == engine and "__init__" in vars(base)), None)
+        if not base or "__init__" not in vars(cls) or dataclasses.is_dataclass(cls):
+            continue
+        theirs = inspect.signature(base.__init__)
+        needed = theirs.replace(parameters=[p for p in theirs.parameters.values() if p.default is p.empty])
+        if not fits(cls.__init__, needed) or not all(_binds(call, theirs) for call in _super_calls(cls.__init__)):
+            yield f"{cls.__name__}.__init__ no longer fits {base.__name__}.__init__{_bare(base.__init__)}"
+
+
+def _super_calls(function):
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    return [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("super().")]
+
+
+def _binds(call, signature):
+    """A call with `*args` passes on whatever the engine gave."""
+    try:
+        signature.bind("self", *call.args, **{word.arg: word for word in call.keywords if word.arg})
+    except TypeError:
+        return any(isinstance(argument, ast.Starred) for argument in call.args)
+    return True
+
+
+def _pools(engine):
+    """The plugin replaces methods on SGLang's pool itself, where no class shows them."""
+    if engine != "sglang":
+        return
+    from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MLATokenToKVPool
+
+    from mla_sglang.backend.attention import Backend, replace_row_methods
+
+    for pool in (MLATokenToKVPool, HybridLinearKVPool):
+        try:
+            replace_row_methods(object.__new__(pool), Backend._move)
+        except AttributeError as error:
+            yield str(error)
+        else:
+            if not fits(Backend._move, inspect.signature(pool.move_kv_cache)):
+                yield f"Backend._move no longer fits {pool.__name__}.move_kv_cache{_bare(pool.move_kv_cache)}"
 
 
 def classes(engine):

@@ -1,5 +1,6 @@
 """The plugins still fit the engines that are installed. No engine starts, and no GPU is needed."""
 
+import abc
 import contextlib
 import functools
 import importlib
@@ -95,10 +96,16 @@ def problems_before_and_after_a_change(engine):
         for base in theirs.MLACommonMetadataBuilder.__mro__:
             if "build" in vars(base):
                 del base.build
+        theirs.MLACommonMetadataBuilder.__init__ = lambda self, spec, names, config, device, metadata_cls=None: None
+        sparse = importlib.import_module("mla_vllm.backend.sparse").SparseMLACommonMetadataBuilder
+        sparse.__init__ = lambda self, spec, names, config, device, kernel_block_size: None
         gone = "_k_scale"
     else:
+        from sglang.srt.mem_cache import memory_pool
         from sglang.srt.speculative import draft_utils, eagle_worker_v2
 
+        del memory_pool.MLATokenToKVPool.move_kv_cache
+        memory_pool.HybridLinearKVPool.move_kv_cache = lambda self, targets, sources, layers: None
         del draft_utils.DraftBackendFactory._create_backend
         eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs = lambda self, phase: None
         gone = "prepare_prefill_qkv|_patched"
@@ -108,8 +115,16 @@ def problems_before_and_after_a_change(engine):
 
 
 NOTICED = {
-    "vllm": ["Impl.forward_mqa no longer fits", "Builder.build overrides nothing", "has no _k_scale"],
+    "vllm": [
+        "Impl.forward_mqa no longer fits",
+        "Builder.build overrides nothing",
+        "Builder.__init__ no longer fits MLACommonMetadataBuilder",
+        "SparseBuilder.__init__ no longer fits",
+        "has no _k_scale",
+    ],
     "sglang": [
+        "MLATokenToKVPool has no move_kv_cache",
+        "_move no longer fits HybridLinearKVPool.move_kv_cache",
         "_create_backend is gone",
         "no longer fits sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs(self, phase)",
         "prepare_prefill_qkv overrides nothing",
@@ -176,9 +191,10 @@ def refusal(engine, version):
 
 @pytest.mark.slow
 @each_engine
-def test_an_untested_release_gets_one_warning(engine, fresh, model, tmp_path):
-    assert fresh(configure_as, engine, model, "99.0.0", True) is None
-    assert len(re.findall(r"was tested with \w+ [\d.]+, and this is 99\.0\.0", (tmp_path / "log").read_text())) == 1
+@pytest.mark.parametrize("version", ["99.0.0", "0.1.dev1"], ids=["newer", "from-source"])
+def test_an_untested_release_gets_one_warning(engine, version, fresh, model, tmp_path):
+    assert fresh(configure_as, engine, model, version, True) is None
+    assert len(re.findall(rf"was tested with \w+ [\d.]+, and this is {version}", (tmp_path / "log").read_text())) == 1
 
 
 @pytest.mark.slow
@@ -187,6 +203,32 @@ def test_an_untested_release_gets_one_warning(engine, fresh, model, tmp_path):
 def test_an_incompatible_release_is_told_which_works(engine, version, fresh, model):
     missing = USED_BY_THE_BACKEND[engine] if version == "99.0.0" else None
     assert refusal(engine, version).search(fresh(configure_as, engine, model, version, True, missing))
+
+
+def use_a_changed_vllm(engine, model, change):
+    """Returns the error."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
+
+    if change == "a new abstract method":
+        MLACommonImpl.forward_decode = abc.abstractmethod(lambda self: None)
+        abc.update_abstractmethods(MLACommonImpl)
+        return configure_as(engine, model, "99.0.0", True)
+    assert configure_as(engine, model, "99.0.0", True) is None
+    backend = pkgutil.resolve_name("mla_vllm.backend.attention.Backend")
+    with pytest.raises(ImportError, match="get_preferred_block_size"):
+        backend.get_preferred_block_size(16, "a new argument")
+    with pytest.raises(ImportError) as error:
+        backend.get_builder_cls()(None, [], None, None, "a new argument")
+    return str(error.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "cause"), [("a new abstract method", "Impl lacks forward_decode"), ("a new argument", "6 were given")]
+)
+def test_a_vllm_that_imports_but_does_not_fit_is_told_which_works(change, cause, fresh, model):
+    error = fresh(use_a_changed_vllm, "vllm", model, change)
+    assert refusal("vllm", "99.0.0").search(error) and cause in error
 
 
 @pytest.mark.slow

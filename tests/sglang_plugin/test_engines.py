@@ -90,7 +90,13 @@ ALL_PATHS = {"absorbed decode", "absorbed extend", "expanded prefill", "expanded
 TREE_PATHS = {"shared trunk", "tree mask", *ALL_PATHS}
 EVENTS = {
     "plain": {"plain pages of 64", "mode MIXED", *ALL_PATHS},
-    "segmented-mtp": {"segmented pages of 16", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
+    "segmented-mtp": {
+        "segmented pages of 16",
+        "rows refused",
+        "plan TARGET_VERIFY",
+        "plan DRAFT_EXTEND_V2",
+        *ALL_PATHS,
+    },
     "plain-tree": {"plain pages of 1", *TREE_PATHS},
     "shuffled-tree": {"shuffled pages of 16", "moved keys", *TREE_PATHS},
     "idle-rank-tree": {"segmented pages of 2", "moved keys", "mode IDLE", *TREE_PATHS},
@@ -100,7 +106,7 @@ EVENTS = {
     "fp8-query": {"plain pages of 1", "FP8 cache", "FP8 query", *ALL_PATHS},
     "other-prefill": {"absorbed decode"},
     "host-cache": ALL_PATHS,
-    "kimi": {"segmented pages of 64", "6 heads", *ALL_PATHS},
+    "kimi": {"segmented pages of 64", "6 heads", "rows refused", *ALL_PATHS},
     "kimi-k3": {"plain pages of 64", "6 heads", *ALL_PATHS},
     "kimi-k25": {"shuffled pages of 64", "16 heads", *ALL_PATHS},
     "two-ranks": {"segmented pages of 3", "6 heads", "padded expansion", *ALL_PATHS},

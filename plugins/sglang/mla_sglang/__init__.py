@@ -63,7 +63,7 @@ def _around_step(function: str, args: Any, step: Callable[[Any], None]) -> None:
 def _check_version() -> None:
     """The backend depends on private names, which any release may change. A newer one may try; an older one may not."""
     release, tested = ([int(n) for n in re.findall(r"\d+", text)[:3]] for text in (_version(), SGLANG_VERSION))
-    if release < tested:
+    if release < tested and "dev" not in _version():  # A build from source may not know its number.
         raise _incompatible("it is older")
 
 

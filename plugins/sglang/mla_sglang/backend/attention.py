@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -65,7 +65,7 @@ class Backend(AttentionBackend):
             is_read=False,  # Asks for the drafts' square alone, without the columns of the context.
         )
         if layout != "plain":
-            vars(self.token_to_kv_pool).update(dict.fromkeys(ROW_METHODS, _refuse_rows), move_kv_cache=self._move)
+            replace_row_methods(self.token_to_kv_pool, self._move)
         if not runner.is_draft_worker:
             self._warm_up(runner.dtype, drafting.speculative_num_draft_tokens or 1)
 
@@ -205,6 +205,14 @@ class DraftSteps:
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """A graph owns its tables."""
+
+
+def replace_row_methods(pool: Any, move: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """A method that SGLang had renamed would go on taking pages for plain rows, so each must be there."""
+    methods = dict.fromkeys(ROW_METHODS, _refuse_rows) | {"move_kv_cache": move}
+    if missing := [name for name in methods if not hasattr(pool, name)]:
+        raise AttributeError(f"{type(pool).__name__} has no {', '.join(missing)}")
+    vars(pool).update(methods)
 
 
 def _rotary(layer: Any) -> mla.Rotary | None:
