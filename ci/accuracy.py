@@ -79,6 +79,8 @@ def full_suite(options: argparse.Namespace, settings: cases.Full) -> Suite:
         raise ValueError(f"--threshold is {options.threshold:g}; it must be above 0 and at most 1")
     if options.baseline in full.NAMES:
         raise ValueError(f"--baseline is {options.baseline}; it must be another backend")
+    if options.engine == "sglang" and options.backend not in (None, full.OURS):
+        raise ValueError(f"--backend is {options.backend}, which only vLLM has")
     if options.task_dir and not options.task_dir.is_dir():
         raise ValueError(f"--task-dir is {options.task_dir}; it must be a folder")
     row, threshold = settings.threshold(options.engine, model), options.threshold

@@ -95,6 +95,12 @@ def _serve_and_score(trial: Trial, backend: str, log: Path) -> Score:
     return _read_score(reports.pop(), trial.settings)
 
 
+def hosts_without_proxy() -> str:
+    """The server, and those that the user names in `no_proxy` or `NO_PROXY`."""
+    own = urllib.request.getproxies().get("no", "")
+    return own if own == "*" else f"127.0.0.1,{own}"
+
+
 @contextmanager
 def _serving(trial: Trial, backend: str, log: Path) -> Iterator[tuple[subprocess.Popen, str]]:
     from ci import sglang_engine, vllm_engine
@@ -102,7 +108,7 @@ def _serving(trial: Trial, backend: str, log: Path) -> Iterator[tuple[subprocess
     engine = vllm_engine if trial.engine == "vllm" else sglang_engine
     for name in engine.VARIABLES.keys() - TEST_VARIABLES:
         os.environ.setdefault(name, engine.VARIABLES[name])
-    os.environ.update(no_proxy=f"127.0.0.1,{os.environ.get('no_proxy', '')}", HF_UPDATE_DOWNLOAD_COUNTS="0")
+    os.environ.update(no_proxy=hosts_without_proxy(), HF_UPDATE_DOWNLOAD_COUNTS="0")
     defaults = {} if engine.ON_GPU else {name: engine.OPTIONS[name] for name in CPU_OPTIONS if name in engine.OPTIONS}
     defaults |= {"attention_backend": backend} if backend else {}
     fixed = {"host": "127.0.0.1", "port": (port := sglang_engine.free_port()), "served_model_name": SERVED_NAME}

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+import urllib.request
 
 import pytest
 
@@ -110,6 +111,7 @@ SMOKE, FULL = "--engine core --suite smoke", "--engine vllm --suite full --model
         (f"{FULL} --threshold nan", "--threshold is nan"),
         (f"{FULL} --threshold 0.9 --baseline", "not allowed with"),
         (f"{FULL} --baseline MLA_CORE", "it must be another backend"),
+        (f"{FULL} --engine sglang --backend MLA_CORE_SPARSE", "--backend is mla_core_sparse, which only vLLM has"),
         (f"{FULL} --limit 0", "--limit is 0; it must be at least 1"),
         (f"{FULL} --task-dir none", "--task-dir is none; it must be a folder"),
         (f"{FULL} --harness none", "none is no program: install lm-eval[api]"),
@@ -143,3 +145,11 @@ def test_the_limit_follows_from_the_baseline(stock, ours, failure, tmp_path, mon
         assert failure in error.detail
     else:
         assert failure is None
+
+
+@pytest.mark.parametrize(("variable", "hosts"), [("no_proxy", "hub.test"), ("NO_PROXY", "hub.test"), ("NO_PROXY", "*")])
+def test_the_server_and_the_users_own_hosts_bypass_a_proxy(variable, hosts, monkeypatch):
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.setenv(variable, hosts)
+    monkeypatch.setenv("no_proxy", full.hosts_without_proxy())
+    assert all(map(urllib.request.proxy_bypass_environment, ["127.0.0.1", "hub.test"]))
