@@ -51,8 +51,9 @@ class Decode(NamedTuple):
         modes = self.variant == "sparse", self.variant == "invariant"
         shape = decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
         config = decode_tuning.decode_config(shape, plan, gpu, best_family(gpu))
-        others = {} if self.variant == "invariant" else {plan: 0, (type(config.attend), config.combine): 0}
-        return {config.attend: self.spec.width} | others
+        if self.variant == "invariant":
+            return {config.attend: self.spec.width, decode_tuning.spans_config(self.spec): 0}
+        return {config.attend: self.spec.width, plan: 0, (type(config.attend), config.combine): 0}
 
 
 class Prefill(NamedTuple):
