@@ -58,7 +58,10 @@ def test_fp8_shapes(heads, query_len, length, device):
     case.verify(*case.decode())
 
 
-@pytest.mark.parametrize("lengths", [range(start, 201, 4) for start in range(4, 8)] if ON_GPU else [(4, 65, 67)])
+@pytest.mark.parametrize(
+    "lengths",
+    [range(start, 201, 4) for start in range(4, 8)] if ON_GPU else [pytest.param((4, 65, 67), marks=pytest.mark.slow)],
+)
 def test_a_cut_inside_the_last_query_tokens(lengths, device, workers):
     workers(132 if ON_GPU else 64)  # Enough for every tile to be a piece of its own.
     for length in lengths:
