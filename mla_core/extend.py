@@ -49,7 +49,7 @@ def extend(
     _check(q, latent, k_rope, cache, plan, up_project)
     _check_apart(q, out)
     scale = checks.positive("scale", scale)
-    k_nope, v = _expand(up_project, latent)
+    k_nope, v = _expand(up_project, latent, q, k_rope)
     starts = plan._query_starts
     out, lse = prefill(q, (k_nope, k_rope), v, starts, starts, scale=scale, out=out, return_lse=True)
     del k_nope, v
@@ -108,11 +108,16 @@ def _check_apart(q: torch.Tensor, out: object) -> None:
             raise ValueError(f"out is a view of q, from column {column}; it must have memory of its own")
 
 
-def _expand(up_project: UpProjection, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _expand(
+    up_project: UpProjection, latent: torch.Tensor, q: torch.Tensor, k_rope: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     expanded = up_project(latent)
     if not isinstance(expanded, (tuple, list)) or len(expanded) != 2:
         raise TypeError(f"up_project returned a {type(expanded).__name__}; it must return the pair (k_nope, v)")
-    return expanded
+    (k_nope, v), (keys, rope_dim), (_, heads, width) = expanded, k_rope.shape, q.shape
+    checks.tensor("up_project's k_nope", k_nope, (keys, heads, width - rope_dim), (q.dtype,), q.device)
+    checks.tensor("up_project's v", v, (keys, heads, "width"), (q.dtype,), q.device)
+    return k_nope, v
 
 
 @opaque(lambda table, chunk, **_: table.new_empty(chunk.keys, dtype=torch.int64))
@@ -137,7 +142,7 @@ def _attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each split's output and LSE, one after another. The expanded keys and values die on return."""
     latent, k_rope = cache.read(slots, q.dtype)
-    k_nope, v = _expand(up_project, latent)
+    k_nope, v = _expand(up_project, latent, q, k_rope)
     starts = (group.query_starts, chunk.key_starts)
     return prefill(q, (k_nope, k_rope), v, *starts, scale=scale, causal=False, return_lse=True)
 

@@ -155,6 +155,9 @@ MISMATCHES = [
     ("choose_decode", lambda s: {"sparse": True, "batch_invariant": True}, "sparse attention is not batch-invariant"),
     ("MetadataBuilder.build", lambda s: {"causal": False}, "tree_mask is given with causal=False"),
     ("extend", lambda s: {"up_project": lambda latent: latent}, "up_project"),
+    ("extend", lambda s: {"up_project": lambda x: s.up_project(x[1:])}, "up_project's k_nope has shape"),
+    ("extend", lambda s: {"up_project": lambda x: [t[:, 1:] for t in s.up_project(x)]}, "up_project's k_nope has"),
+    ("extend", lambda s: {"up_project": lambda x: (s.up_project(x)[0], x)}, "up_project's v has shape"),
     ("extend", lambda s: {"out": s.q[..., :64]}, "out is a view of q, from column 0"),
     ("extend", lambda s: {"out": s.q[..., 64:]}, "out is a view of q, from column 64"),
 ]
