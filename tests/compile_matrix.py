@@ -106,6 +106,9 @@ OTHER_DECODES = [
     Decode("sm90", PACKED, BF16, 128),
     Decode("sm90", CacheSpec(7, dtype=FP8, format="fp8_ds_mla"), BF16, 128),
     *(Decode("sm90", CacheSpec(dtype=dtype, layout="shuffled"), BF16, 128) for dtype in (BF16, FP8)),
+    # A tree leaves the scorer the fewest registers, and a gather the loader.
+    Decode("sm90", CacheSpec(16), BF16, 128, "tree"),
+    Decode("sm90", CacheSpec(dtype=FP8, layout="shuffled"), BF16, 128, "tree"),
     # On each other GPU: DeepSeek's cache in FP8, and a variant.
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),
     Decode("sm80", PACKED, BF16, 16, "sparse"),

@@ -76,10 +76,10 @@ def hide_unseen(
         scores = hide(scores, column, 0, (sight.own - start)[:, None])
     else:
         older = sight.common - start
-        bits = tl.where(older < 0, sight.own >> _at_most_63(-older), ~(~sight.own << _at_most_63(older)))
-        bits = tl.where(older < 64, bits, -1)[:, None] >> (column & 6)[None, :]  # Split as in `hide`.
+        own = tl.where(older < 0, sight.own >> _at_most_63(-older), sight.own << _at_most_63(older))
+        bits = (own | _low_bits(older)) & _low_bits(piece.length - start)
+        bits = bits[:, None] >> (column & 6)[None, :]  # Split as in `hide`.
         scores = tl.where(bits >> (column & ~6)[None, :] & 1 != 0, scores, float("-inf"))
-        scores = hide(scores, column, 0, piece.length - start)
     return scores
 
 
@@ -107,6 +107,11 @@ def _held_bits(bits: tl.tensor, piece: Piece, first: tl.tensor, mode: Mode) -> t
             kept |= (bits >> _at_most_63(position - piece.horizon) & 1) << (key - first)
         bits = kept
     return bits
+
+
+@triton.jit
+def _low_bits(count: tl.tensor) -> tl.tensor:
+    return tl.where(count < 64, ~(tl.cast(-1, tl.int64) << _at_most_63(count)), -1)
 
 
 @triton.jit

@@ -36,8 +36,8 @@ def tiles(
 
 
 @gluon.jit
-def vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.float32, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def vectors(COUNT: gl.constexpr, LENGTH: gl.constexpr, dtype: gl.constexpr = gl.float32) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(dtype, [COUNT, LENGTH], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit

@@ -43,7 +43,7 @@ def hopper_decode(
 ) -> None:
     batch = Batch(plan, page_table, table_stride, heads, total_rows, tree, slots, mode)
     descriptors = Descriptors(latent_descriptor, rope_descriptor)
-    q, tiles, weights = allocate(gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config, slots is not None)
+    q, tiles, weights = allocate(batch, gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
     VALUES: gl.constexpr = config.value_registers
     LEFT: gl.constexpr = 0
     RIGHT: gl.constexpr = 1

@@ -45,9 +45,7 @@ def score_tiles(
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
-        if batch.tree is not None:  # The kernel before this one may have written it.
-            await_previous_kernel()
-        sight = masks.sight_of(batch, piece, row)
+        sight = _sight_of(batch, piece, row, q)
         if config.terms == 1:
             copy_query(batch, piece, query, q)
             scale = operands.score_scale(query, pool)
@@ -78,6 +76,18 @@ def score_tiles(
 
 
 @gluon.jit
+def _sight_of(batch: Batch, piece: Piece, row: gl.tensor, q: QueryTiles) -> masks.Sight:
+    """A tree's bits wait in shared memory: few tiles need them, and the loop over tiles has no registers to spare."""
+    if batch.tree is None:
+        return masks.sight_of(batch, piece, row)
+    else:
+        await_previous_kernel()  # It may have written the tree.
+        common, bits = masks.sight_of(batch, piece, row)
+        q.tree.store(bits)
+        return masks.Sight(common, q.tree)
+
+
+@gluon.jit
 def _may_see_few_keys(batch: Batch, piece: Piece) -> gl.tensor:
     """In the piece's first tile. An invariant row may not go by its request's length, and a list's says little."""
     if batch.mode.invariant or batch.slots is not None:
@@ -96,7 +106,9 @@ def _mask(
     if batch.slots is not None:
         scores = masks.hide_unlisted(scores, tiles.ceilings.index(2 * turn.stage).load(BY_KEY)[None, :])
     elif start + TILE > sight.common:
-        scores = masks.hide_unseen(scores, batch, piece, sight, start, gl.arange(0, TILE, BY_KEY))
+        own = sight.own if batch.tree is None else sight.own.load(gl.SliceLayout(1, scores.type.layout))
+        column = gl.arange(0, TILE, BY_KEY)
+        scores = masks.hide_unseen(scores, batch, piece, masks.Sight(sight.common, own), start, column)
     return scores
 
 

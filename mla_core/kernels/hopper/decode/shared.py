@@ -11,7 +11,7 @@ from mla_core.kernels.hopper import ring
 from mla_core.kernels.hopper.compat import reinterpret
 from mla_core.kernels.hopper.ring import Turn
 from mla_core.kernels.overlap import await_previous_kernel
-from mla_core.kernels.pieces import TILE
+from mla_core.kernels.pieces import TILE, Batch
 
 ROWS = gl.constexpr(64)  # The M side of a wgmma.
 HALF = gl.constexpr(256)  # Latent columns for each value warpgroup.
@@ -60,6 +60,7 @@ class QueryTiles(NamedTuple):
     rope: gl.shared_memory_descriptor
     factors: gl.shared_memory_descriptor
     split: gl.shared_memory_descriptor  # Completes a phase when a piece's terms are written; `()` for one term.
+    tree: gl.shared_memory_descriptor  # The bits of each row; without a tree, `()`.
 
 
 class Weights(NamedTuple):
@@ -72,10 +73,10 @@ class Weights(NamedTuple):
 
 
 @gluon.jit
-def allocate(dtype: gl.constexpr, config: HopperConfig, LISTED: gl.constexpr) -> tuple[QueryTiles, Tiles, Weights]:
+def allocate(batch: Batch, dtype: gl.constexpr, config: HopperConfig) -> tuple[QueryTiles, Tiles, Weights]:
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
-    ceilings = ring.vectors(2 * STAGES, TILE) if LISTED else ()  # Twice, to be addressed as the scales are.
+    ceilings = () if batch.slots is None else ring.vectors(2 * STAGES, TILE)  # Twice: addressed as the scales are.
     tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), ceilings)
     # With a 16-bit rope tile there is no room for the weights, but they are its size, and it is dead by then.
     if config.packed:
@@ -83,7 +84,7 @@ def allocate(dtype: gl.constexpr, config: HopperConfig, LISTED: gl.constexpr) ->
     else:
         matrices = ring.tiles(gl.float16, STAGES, ROWS, TILE) if config.fp8 else tiles.ropes
     weights = Weights(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
-    return _query(dtype, rope_dtype, config.terms), tiles, weights
+    return _query(batch, dtype, rope_dtype, config.terms), tiles, weights
 
 
 @gluon.jit
@@ -96,11 +97,12 @@ def await_turn(tiles: Tiles, step: gl.tensor, config: HopperConfig) -> Turn:
 
 
 @gluon.jit
-def _query(dtype: gl.constexpr, rope_dtype: gl.constexpr, TERMS: gl.constexpr) -> QueryTiles:
+def _query(batch: Batch, dtype: gl.constexpr, rope_dtype: gl.constexpr, TERMS: gl.constexpr) -> QueryTiles:
     left, right = ring.tiles(dtype, TERMS, ROWS, HALF), ring.tiles(dtype, TERMS, ROWS, HALF)
     rope = ring.tiles(rope_dtype, TERMS if rope_dtype == dtype else 1, ROWS, ROPE)
     split = ring.barriers(1, 2).index(0) if TERMS > 1 else ()
-    return QueryTiles(left, right, rope, ring.vectors(1, ROWS).index(0), split)
+    tree = () if batch.tree is None else ring.vectors(1, ROWS, gl.int64).index(0)
+    return QueryTiles(left, right, rope, ring.vectors(1, ROWS).index(0), split, tree)
 
 
 @gluon.jit
