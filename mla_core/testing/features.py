@@ -1,8 +1,9 @@
-"""The trials of each feature. `mla-core check` runs the first of each, and the stress tests run them all.
+"""The trials of each feature. `mla-core check` runs them with a few seeds, and the stress tests with many.
 
 `python -m mla_core.testing.features DEVICE FEATURE` checks one feature in this process.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -53,7 +54,10 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.decode, spec=CacheSpec(layout="shuffled")),
         partial(trials.decode, spec=SHUFFLED_FP8, rows=16),
     ],
-    "tree-mask": [partial(trials.decode, spec=PLAIN, rows=32, tree=True)],
+    "tree-mask": [
+        partial(trials.decode, spec=PLAIN, rows=32, tree=True),
+        partial(trials.decode, spec=SHUFFLED_FP8, query_dtype=BF16, tree=True),
+    ],
     "shard": [
         partial(trials.decode, spec=PLAIN, shard=(4, 1)),
         partial(trials.decode, spec=QUANTISED, shard=(3, 16), tree=True),
@@ -128,11 +132,11 @@ def _check_here(device: str, feature: str) -> None:
     if not __debug__:
         sys.exit("The checks are assertions, which PYTHONOPTIMIZE turns off; unset it.")
     torch.set_num_threads(1)
-    for seed in range(SEEDS):
+    for trial, seed in itertools.product(FEATURES[feature], range(SEEDS)):
         try:
-            FEATURES[feature][0](trials.Draw(seed, torch.device(device)))
+            trial(trials.Draw(seed, torch.device(device)))
         except Exception as error:
-            error.add_note(f"With seed {seed}.")
+            error.add_note(f"With seed {seed} and {trial.keywords}.")
             raise
 
 
