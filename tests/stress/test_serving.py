@@ -12,7 +12,7 @@ from mla_core.testing.expanded import ExtendCase, PrefillCase
 from mla_core.testing.features import PACKED, PLAIN, QUANTISED, SHUFFLED_FP8
 from mla_core.testing.measures import same_bits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("kernels")]
 
 
 def differ(results, others):
@@ -83,7 +83,7 @@ def test_pages_past_four_gigabytes_give_the_bits_of_the_first(spec, device):
     assert same_bits(pool[first_page:][: len(near.storage)], near.storage)
 
 
-def test_two_streams_with_a_builder_each(device, kernels):
+def test_two_streams_with_a_builder_each(device):
     """Both are held back until their queues are full, so that their kernels do run side by side."""
 
     def work(heads, kv_lens, seed):
