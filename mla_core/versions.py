@@ -1,16 +1,23 @@
 """Checks torch and Triton on import. The package's requirements do not, so that installing it never replaces them."""
 
-import re
 import warnings
 
 import torch
-import triton
+from packaging.version import Version
+
+try:
+    import triton
+except ModuleNotFoundError as error:
+    error.add_note(
+        "mla-core needs Triton, which comes with torch's builds for CUDA and ROCm, but not with its CPU build."
+    )
+    raise
 
 OLDEST_TORCH, OLDEST_TRITON, NEWEST_TRITON = "2.11", "3.6", "3.9"
 
 
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+def _release(version: str) -> tuple[int, ...]:
+    return Version(version).release[:2]
 
 
 for module, oldest in ((torch, OLDEST_TORCH), (triton, OLDEST_TRITON)):

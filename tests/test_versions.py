@@ -1,6 +1,7 @@
 """Installing asks for no release of torch or Triton, so importing has to."""
 
 import runpy
+import sys
 import tomllib
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def test_no_requirement_can_replace_an_engines_package():
     """torch brings its own build of Triton, under a name that depends on the GPU."""
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert all(name.isalpha() and name != "triton" for name in project["dependencies"])
+
+
+def test_a_missing_triton_is_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ModuleNotFoundError, match="comes with torch's builds for CUDA"):
+        runpy.run_path(versions.__file__)
 
 
 @pytest.mark.parametrize(("module", "version", "oldest"), [(torch, "2.9.1+cu128", "2.11"), (triton, "3.5.1", "3.6")])

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import logging
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from packaging.version import Version
 
 NAME = "mla_core"
 SGLANG_VERSION = "1.0.1"
@@ -62,8 +63,8 @@ def _around_step(function: str, args: Any, step: Callable[[Any], None]) -> None:
 
 def _check_version() -> None:
     """The backend depends on private names, which any release may change. A newer one may try; an older one may not."""
-    release, tested = ([int(n) for n in re.findall(r"\d+", text)[:3]] for text in (_version(), SGLANG_VERSION))
-    if release < tested and "dev" not in _version():  # A build from source may not know its number.
+    # A build from source may not know its number.
+    if "dev" not in _version() and Version(_version()).release < Version(SGLANG_VERSION).release:
         raise _incompatible("it is older")
 
 

@@ -4,9 +4,10 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import re
 from collections.abc import Callable
 from typing import Any
+
+from packaging.version import Version
 
 TESTED = "0.35.0"
 
@@ -28,7 +29,7 @@ def check() -> None:
     if __version__.partition("+")[0] == TESTED:
         return
     # A build from source may not know its number.
-    if "dev" not in __version__ and _numbers(__version__) < _numbers(TESTED):
+    if "dev" not in __version__ and Version(__version__).release < Version(TESTED).release:
         raise incompatible("it is older")
     for cls in _blaming_the_version(_classes)():
         _guard(cls)
@@ -71,7 +72,3 @@ def _blaming_the_version(function: Callable[..., Any]) -> Callable[..., Any]:
             raise incompatible(error) from error
 
     return call
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
