@@ -96,6 +96,10 @@ class MLAAttention(nn.Module):
         if not torch.compiler.is_dynamo_compiling():
             for _, path in step.paths:
                 _check_path(cache, path, len(hidden))
+        with torch.autocast(cache.device.type, enabled=False):  # The ops take only the layer's own dtype.
+            return self._attend(hidden, cache, step)
+
+    def _attend(self, hidden: torch.Tensor, cache: KVCache, step: MixedStep) -> torch.Tensor:
         geometry = self._geometry
         q, latent, k_rope, gate = self._project(hidden, step.positions)
         if self._rotary is not None and self._rotary.cos_sin.device != hidden.device:  # The layer has been moved.

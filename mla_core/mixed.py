@@ -40,9 +40,9 @@ def plan_mixed(
         if count > most:
             raise ValueError(f"query_lens and prefix_lens have {count} {things}; {limit} is {most}")
 
-    counts, ends = torch.tensor(query_lens, dtype=torch.int64), torch.tensor(lengths, dtype=torch.int64)
+    counts, ends = torch.tensor([query_lens, lengths], dtype=torch.int64, device="cpu")
     owner = torch.repeat_interleave(counts)
-    positions = upload(torch.arange(tokens) + (ends - counts.cumsum(0))[owner], device)
+    positions = upload(torch.arange(tokens, device="cpu") + (ends - counts.cumsum(0))[owner], device)
     pages = page_table[upload(owner, device), positions // spec.page_size]
     if checks.values_wanted(device):  # A negative page would make a negative slot, which is skipped in silence.
         checks.within("page_table", pages, 0, 2**31 - 1)
@@ -57,7 +57,7 @@ def plan_mixed(
             (absorbed if absorb else expanded).append(request)
     paths: list[tuple[slice | torch.Tensor, Step | ExtendPlan]] = []
     for requests in filter(None, (absorbed, expanded)):
-        chosen, news = torch.tensor(requests), [query_lens[request] for request in requests]
+        chosen, news = counts.new_tensor(requests), [query_lens[request] for request in requests]
         table, rows = page_table[_index(chosen, device)], _index(torch.isin(owner, chosen).nonzero()[:, 0], device)
         if requests is absorbed:
             kv_lens, starts = upload(ends[chosen], device), upload([0, *accumulate(news)], device)

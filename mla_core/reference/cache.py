@@ -8,6 +8,7 @@ import torch
 
 from mla_core.checks import FP8, Scale
 from mla_core.layouts import offset
+from mla_core.reference import as_a_kernel
 
 if TYPE_CHECKING:
     from mla_core.cache import KVCache
@@ -25,7 +26,7 @@ def pack(real: torch.Tensor) -> torch.Tensor:
     Each scale is the least power of two from 2^-13 that keeps its values in range.
     """
     limit, groups = torch.finfo(FP8).max, real[:, :512].float().unflatten(1, (4, 128))
-    powers = torch.tensor([2.0**exponent for exponent in range(-13, 121)], device=real.device)
+    powers = groups.new_tensor([2.0**exponent for exponent in range(-13, 121)])
     scales = powers[torch.searchsorted(powers * limit, groups.nan_to_num().abs().amax(2))]
     latent = (groups / scales[..., None]).clamp(-limit, limit).to(FP8).flatten(1)
     return torch.cat([part.view(torch.uint8) for part in (latent, scales, real[:, 512:].bfloat16())], 1)
@@ -38,7 +39,7 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
     return torch.cat([latent, rope.view(torch.bfloat16).float()], 1)
 
 
-@torch.no_grad()
+@as_a_kernel()
 def write(cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int = -1) -> None:
     kept = _kept(slots, skip_slot)
     real = torch.cat([latent.float(), k_rope.float()], 1)[: len(slots)][kept]

@@ -6,10 +6,11 @@ import torch
 
 from mla_core.cache import KVCache
 from mla_core.metadata import Step
+from mla_core.reference import as_a_kernel
 from mla_core.reference.cache import read
 
 
-@torch.no_grad()
+@as_a_kernel()
 def decode(q: torch.Tensor, cache: KVCache, step: Step, *, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """From real `[tokens, heads, width]` queries to the output and the LSE, in float32."""
     page_size, shard, device = cache.spec.page_size, step.shard, q.device
@@ -29,7 +30,7 @@ def decode(q: torch.Tensor, cache: KVCache, step: Step, *, scale: float) -> tupl
     return out, lse
 
 
-@torch.no_grad()
+@as_a_kernel()
 def sparse_attention(
     q: torch.Tensor, cache: KVCache, indices: torch.Tensor, *, scale: float, lengths: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,8 +45,8 @@ def sparse_attention(
 
 
 def _nothing_seen(q: torch.Tensor, cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:
-    out = torch.zeros(*q.shape[:2], cache.spec.latent_dim, device=q.device)
-    return out, torch.full(q.shape[:2], -torch.inf, device=q.device)
+    out = q.new_zeros(*q.shape[:2], cache.spec.latent_dim, dtype=torch.float32)
+    return out, out.new_full(q.shape[:2], -torch.inf)
 
 
 def _attend(

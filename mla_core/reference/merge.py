@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from mla_core.reference import as_a_kernel
 
-@torch.no_grad()
+
+@as_a_kernel()
 def merge(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """The merged output and LSE, in float32."""
     part_outs, part_lses = torch.stack([out.float() for out in outs]), torch.stack(list(lses))

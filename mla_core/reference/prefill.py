@@ -4,8 +4,10 @@ from itertools import pairwise
 
 import torch
 
+from mla_core.reference import as_a_kernel
 
-@torch.no_grad()
+
+@as_a_kernel()
 def prefill(
     q: torch.Tensor,
     k: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
@@ -19,8 +21,8 @@ def prefill(
     """The output and the LSE, in float32."""
     if not isinstance(k, torch.Tensor):
         k = torch.cat([k[0], k[1][:, None].expand(-1, q.shape[1], -1)], -1)
-    out = torch.zeros(*q.shape[:2], v.shape[2], device=q.device)
-    lse = torch.full(q.shape[:2], -torch.inf, device=q.device)
+    out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float32)
+    lse = out.new_full(q.shape[:2], -torch.inf)
     for rows, keys in zip(_ranges(query_starts), _ranges(key_starts), strict=True):
         scores = torch.einsum("thd,khd->htk", q[rows].float(), k[keys].float()) * scale
         _, tokens, length = scores.shape

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from mla_core.checks import Scale
+from mla_core.reference import as_a_kernel
 from mla_core.reference.cache import quantise, write
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from mla_core.update import Rotary
 
 
-@torch.no_grad()
+@as_a_kernel()
 def rotate(x: torch.Tensor, rotary: Rotary | None, positions: torch.Tensor | None) -> torch.Tensor:
     """`[tokens, heads, rope_dim]` turned by each token's angles, in float32."""
     x = x.float()
@@ -42,7 +43,7 @@ def store(
     write(cache, slots, latent, rotate(k_rope[:, None], rotary, positions)[:, 0], skip_slot)
 
 
-@torch.no_grad()
+@as_a_kernel()
 def query(
     q_latent: torch.Tensor,
     q_rope: torch.Tensor,

@@ -1,5 +1,6 @@
-"""PyTorch's conventions: `torch.compile`, the current stream, and the tensors' own device."""
+"""PyTorch's conventions: `torch.compile`, its global defaults, the current stream, and the tensors' own device."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -141,6 +142,36 @@ def test_no_op_records_a_gradient(name, device):
             tensor.requires_grad_(key != "out" and tensor.is_floating_point())
     results = tensors_in(public(name)(**arguments_of(name, scene)))
     assert not [tensor for tensor in (*results, scene.cache.storage) if tensor.requires_grad]
+
+
+@contextlib.contextmanager
+def other_defaults(device):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"), torch.autocast(device.type, torch.float16):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_torchs_defaults_and_autocast_change_no_result(name, device):
+    want, scene = run(public(name), name, make_scene(device)), make_scene(device)
+    scene.up_project = torch.autocast(device.type, enabled=False)(scene.up_project)  # The caller's own product.
+    with other_defaults(device):
+        assert_same(run(public(name), name, scene), want)
+
+
+def test_nor_do_they_change_a_mixed_step_over_packed_pages(device):
+    def attend(scene):
+        spec = mla.CacheSpec(dtype=FP8, format="fp8_ds_mla")
+        cache, builder = mla.KVCache.allocate(spec, 6, device), mla.MetadataBuilder(spec, scene.heads, 2, 5, device)
+        step = scene.layer.plan(builder, scene.page_table, scene.query_lens, scene.prefix_lens)
+        return [scene.layer(scene.hidden, cache, step), cache.storage]
+
+    want, scene = attend(make_scene(device)), make_scene(device)
+    with other_defaults(device):
+        assert_same(attend(scene), want)
 
 
 def test_a_compiled_op_still_checks_its_arguments(device, monkeypatch):
