@@ -56,7 +56,7 @@ def read_config(config: Mapping[str, Any]) -> Geometry:
     check_width("config['v_head_dim']", value, MAX_VALUE_WIDTH)
     positions = _size(config, "max_position_embeddings" if "model_max_length" not in config else "model_max_length")
     # A sparse model attends to every key for as long as there are no more than its top-k.
-    positions = min(positions, config.get("index_topk") or positions, MAX_POSITIONS)
+    positions = min(positions, _size(config, "index_topk") if config.get("index_topk") else positions, MAX_POSITIONS)
 
     model = config.get("model_type")
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -66,7 +66,7 @@ def read_config(config: Mapping[str, Any]) -> Geometry:
         style = "gptj" if config.get("rope_interleave", model != "minicpm3") else "neox"
         rope, sharpening, most = _read_rope(config, scaling, style)
         scale, positions = scale * sharpening, min(positions, most)
-    if beta := scaling.get("llama_4_scaling_beta"):
+    if beta := _number(scaling, "llama_4_scaling_beta", 0):
         growth = (beta, _size(scaling, "original_max_position_embeddings"))
     if query_rank and config.get("mla_scale_q_lora", model == "longcat_flash"):
         scale *= math.sqrt(hidden / query_rank)
@@ -92,6 +92,11 @@ def _size(config: Mapping[str, Any], key: str, least: int = 1) -> int:
     return config[key]
 
 
+def _number(scaling: Mapping[str, Any], key: str, default: float) -> float:
+    """A config says "not set" with null or 0 too."""
+    return checks.positive(f"config's {key}", scaling[key]) if scaling.get(key) else default
+
+
 def _read_rope(config: Mapping[str, Any], scaling: Mapping[str, Any], style: str) -> tuple[Rope, float, int]:
     """The rotation, a factor for the softmax scale, and the number of positions that the rotation is right for."""
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
@@ -109,19 +114,19 @@ def _read_rope(config: Mapping[str, Any], scaling: Mapping[str, Any], style: str
         if len(divisors := scaling.get("short_factor", ())) != pairs:
             raise ValueError(f"config's short_factor has {len(divisors)} entries; it must have {pairs}")
         slowed = (frequency / divisor for frequency, divisor in zip(frequencies, divisors, strict=True))
-        magnitude = scaling.get("attention_factor") or math.sqrt(1 + log_stretch / math.log(trained))
+        magnitude = _number(scaling, "attention_factor", math.sqrt(1 + log_stretch / math.log(trained)))
         return Rope(style, tuple(slowed), magnitude), 1.0, trained
 
     # YaRN leaves the pairs that turn often within the trained length, slows those that do not, and blends between.
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * times), theta)
 
-    fast, slow = pair_that_turns(scaling.get("beta_fast") or 32), pair_that_turns(scaling.get("beta_slow") or 1)
+    fast, slow = pair_that_turns(_number(scaling, "beta_fast", 32)), pair_that_turns(_number(scaling, "beta_slow", 1))
     if scaling.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
     blends = (min(max((pair - fast) / (slow - fast or 1e-3), 0), 1) for pair in range(pairs))
     slowed = (frequency * (1 - blend + blend / stretch) for frequency, blend in zip(frequencies, blends, strict=True))
-    own, common = (1 + 0.1 * (scaling.get(key) or 0) * log_stretch for key in ("mscale", "mscale_all_dim"))
+    own, common = (1 + 0.1 * _number(scaling, key, 0) * log_stretch for key in ("mscale", "mscale_all_dim"))
     magnitude = own / common if scaling.get("mscale") and scaling.get("mscale_all_dim") else 1 + 0.1 * log_stretch
-    return Rope(style, tuple(slowed), scaling.get("attention_factor") or magnitude), common**2, MAX_POSITIONS
+    return Rope(style, tuple(slowed), _number(scaling, "attention_factor", magnitude)), common**2, MAX_POSITIONS
