@@ -26,8 +26,6 @@ from mla_core.tuning import prefill as tuning
 UpProjection = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From latents, `[N, R]`, to each head's key without its rope part, `[N, H, nope]`, and value, `[N, H, V]`."""
 
-_SLOTS_PER_PROGRAM = 1024
-
 
 def extend(
     q: torch.Tensor,
@@ -125,9 +123,9 @@ def _slots(cache: KVCache, table: torch.Tensor, requests: torch.Tensor, chunk: C
     if devices.uses_twins(table.device):
         return twin.find_slots(table, cache.spec.page_size, requests[:-1], chunk.positions[:-1], chunk.key_starts)
     slots = table.new_empty(chunk.keys, dtype=torch.int64)
-    grid = (requests.shape[0] - 1, triton.cdiv(chunk.longest, _SLOTS_PER_PROGRAM))
+    grid = (requests.shape[0] - 1, triton.cdiv(chunk.longest, copying.RUN_SLOTS))
     runs = (requests, chunk.positions, chunk.key_starts)
-    launch(find_slots, grid, table.device, cache.pool, table, table.stride(0), *runs, slots, _SLOTS_PER_PROGRAM)
+    launch(find_slots, grid, table.device, cache.pool, table, table.stride(0), *runs, slots, copying.RUN_SLOTS)
     return slots
 
 

@@ -9,8 +9,7 @@ from mla_core.kernels.portable.page_table import find_pages
 from mla_core.reference import page_table as twin
 from mla_core.spec import MAX_PAGE_SIZE
 from mla_core.tracing import opaque
-
-_PAGES_PER_PROGRAM = 512
+from mla_core.tuning import copying
 
 
 def _empty_table(slot_table: torch.Tensor, rows: torch.Tensor, page_size: int, **_: object) -> torch.Tensor:
@@ -24,7 +23,7 @@ def page_table_from_slots(
     """A new int32 page table, `[requests, pages]`, as wide as a row of `slot_table` needs. One launch and no sync.
 
     `slot_table[rows[i], position]` is the slot of that position of request i, and each run of `page_size` positions
-    lies in one page. Only the pages under `kv_lens[i]` are looked up; the other entries hold anything.
+    fills one page from its start. Only the pages under `kv_lens[i]` are looked up; the other entries hold anything.
     """
     checks.tensor("slot_table", slot_table, ("rows", "positions"), checks.INDICES)
     device = slot_table.device
@@ -39,9 +38,9 @@ def page_table_from_slots(
     table = _empty_table(slot_table, rows, page_size)
     width = table.shape[1]
     if table.numel():
-        grid = (len(rows), triton.cdiv(width, _PAGES_PER_PROGRAM))
+        grid = (len(rows), triton.cdiv(width, copying.TABLE_PAGES))
         operands = (slot_table, slot_table.stride(0), rows, kv_lens, table, width)
-        launch(find_pages, grid, device, *operands, page_size, _PAGES_PER_PROGRAM)
+        launch(find_pages, grid, device, *operands, page_size, copying.TABLE_PAGES)
     return table
 
 
@@ -57,4 +56,10 @@ def _check_values(slot_table: torch.Tensor, rows: torch.Tensor, kv_lens: torch.T
             raise ValueError(
                 f"slot_table[{row}, {int(strays[0])}] is in another page than the position before it; "
                 f"each run of {page_size} positions must lie in one page"
+            )
+        last_run = slots[length - length % page_size :]
+        if len(late := last_run[last_run % page_size >= len(last_run)]):
+            raise ValueError(
+                f"slot_table[{row}] holds {int(late[0])}, which is past the {len(last_run)} tokens of its last page; "
+                "a page must be filled from its start"
             )

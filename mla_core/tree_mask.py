@@ -8,8 +8,7 @@ from mla_core.kernels.launch import launch
 from mla_core.kernels.portable.tree_mask import BITS, pack_rows
 from mla_core.reference import tree_mask as twin
 from mla_core.tracing import opaque
-
-_TOKENS_PER_PROGRAM = 16
+from mla_core.tuning import copying
 
 
 @opaque(lambda mask: mask.new_empty(mask.shape[0], dtype=torch.int64))
@@ -27,7 +26,7 @@ def pack_tree_mask(mask: torch.Tensor) -> torch.Tensor:
         return twin.pack_tree_mask(mask)
     packed = mask.new_empty(tokens, dtype=torch.int64)
     if tokens:
-        grid = (triton.cdiv(tokens, _TOKENS_PER_PROGRAM),)
+        grid = (triton.cdiv(tokens, copying.MASK_TOKENS),)
         operands = (mask.view(torch.uint8), mask.stride(0), packed, tokens, width)
-        launch(pack_rows, grid, mask.device, *operands, _TOKENS_PER_PROGRAM)
+        launch(pack_rows, grid, mask.device, *operands, copying.MASK_TOKENS)
     return packed

@@ -1,4 +1,4 @@
-"""Tiles for the kernels that only move rows: store, read, copy and merge.
+"""Tiles for the kernels that only move rows or indices.
 
 None depends on the number of tokens, so none of them compiles again for another batch.
 """
@@ -8,6 +8,9 @@ from typing import NamedTuple
 import triton
 
 from mla_core.spec import CacheSpec
+
+# For each program of `find_pages`, `find_slots` and `pack_rows`.
+TABLE_PAGES, RUN_SLOTS, MASK_TOKENS = 512, 1024, 16
 
 
 class StoreConfig(NamedTuple):

@@ -225,6 +225,7 @@ VALUES = [
     ("page_table_from_slots", put("slot_table", (1, 64), -1), "slot_table holds -1"),
     ("page_table_from_slots", lambda s: {"slot_table": s.slot_table.long() + 2**37}, "slot_table holds 137"),
     ("page_table_from_slots", put("slot_table", (1, 70), 200), r"slot_table\[1, 70\] is in another page"),
+    ("page_table_from_slots", put("slot_table", (1, 71), 100), "holds 100, which is past the 8 tokens of its last"),
     *(("page_table_from_slots", put("kv_lens", 1, length), f"kv_lens holds {length}") for length in (-1, 129)),
     *(("MLAAttention.plan", put("page_table", (1, 0), page), f"page_table holds {page}") for page in (-1, -2)),
 ]
