@@ -35,6 +35,20 @@ def choose_decode(
     sparse: bool = False,
 ) -> Choice:
     """What `decode` would run, or `sparse_attention`. `query_dtype` defaults to the cache's, or bfloat16 if packed."""
+    gpu = devices.describe(devices.resolve(device))
+    return choose_on(gpu, spec, heads, max_query_len, query_dtype, batch_invariant, sparse)
+
+
+def choose_on(
+    gpu: Device,
+    spec: CacheSpec,
+    heads: int,
+    max_query_len: int,
+    query_dtype: torch.dtype | None,
+    batch_invariant: bool,
+    sparse: bool,
+) -> Choice:
+    """`gpu` need not be on this machine."""
     checks.instance("spec", spec, CacheSpec)
     checks.instance("batch_invariant", batch_invariant, bool)
     checks.instance("sparse", sparse, bool)
@@ -42,7 +56,6 @@ def choose_decode(
     checks.integer("max_query_len", max_query_len, 1)
     if sparse and batch_invariant:
         raise ValueError("sparse is given with batch_invariant=True, but sparse attention is not batch-invariant")
-    gpu = devices.describe(devices.resolve(device))
     query_dtype = query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
     if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
         raise TypeError(f"query_dtype is {query_dtype}; this cache takes {', '.join(map(str, dtypes))}")

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -17,6 +16,7 @@ from mla_core.bench import report, results, runner, workloads
 from mla_core.bench.cells import Cell, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
+from mla_core.choice import choose_on
 from mla_core.kernels.numerics import INTERPRETED
 from mla_core.layouts import LAYOUTS
 from mla_core.spec import FORMATS
@@ -47,9 +47,7 @@ def _info(args: argparse.Namespace) -> None:
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
     described = args.gpu or devices.describe(device)
     query_dtype = args.query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
-    modes = {"batch_invariant": args.batch_invariant, "sparse": args.sparse}
-    with mock.patch.object(devices, "describe", lambda _: described):
-        choice = mla.choose_decode(spec, args.shape.heads, args.shape.query_len, device, query_dtype, **modes)
+    choice = choose_on(described, spec, *args.shape, query_dtype, args.batch_invariant, args.sparse)
     stored = spec.format if spec.is_packed else workloads.DTYPE_NAMES[spec.dtype]
     facts = {
         "device": _NO_GPU if described.arch == "cpu" else _hardware(described) + " by --gpu" * bool(args.gpu),
