@@ -119,8 +119,9 @@ class Full(Table):
         return rows
 
     def threshold(self, engine: str, model: str) -> Threshold | None:
+        """The folders above a checkpoint may be named after other models."""
         rows = [row for row in self.thresholds if row.engine == engine and row.model in model.lower()]
-        return max(rows, key=lambda row: len(row.model), default=None)
+        return max(rows, key=lambda row: (model.lower().rfind(row.model), len(row.model)), default=None)
 
 
 class Cases(Table):
@@ -148,7 +149,7 @@ def _foreign_character(text: str, error: tomllib.TOMLDecodeError) -> str:
     if "\0" in text:
         return "; it has the zero bytes of UTF-16: save it as UTF-8"
     line = re.search(r"at line (\d+)", str(error))
-    foreign = line and re.search(r"[^\0-~]", text.split("\n")[int(line[1]) - 1])
+    foreign = line and re.search(r"[^\t -~]", text.split("\n")[int(line[1]) - 1])
     return f"; that line has a {unicodedata.name(foreign[0], 'control character')}" if foreign else ""
 
 

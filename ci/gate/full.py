@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -52,7 +53,10 @@ def checks(trial: Trial, threshold: float | None, baseline: str | None) -> list[
 
     def score(backend: str, result: Result, log: Path) -> float:
         job = functools.partial(_serve_and_score, trial, backend, log)
-        result.measured, questions = processes.run(processes.context(), job, log, trial.settings.seconds)
+        share, questions = processes.run(processes.context(), job, log, trial.settings.seconds)
+        if not math.isfinite(share):
+            raise Failure("missed", f"the score is {share}")
+        result.measured = share
         result.detail = f"{result.measured:.4f} on {questions} questions of {trial.settings.task}"
         result.detail += f", {trial.settings.shots}-shot"
         return result.measured

@@ -53,6 +53,7 @@ def test_the_case_file_reads_the_same_however_it_was_saved(form, tmp_path):
         ("score = 0.95", "score = 95", "full.thresholds #5.score is 95: Input should be less than or equal to 1"),
         ("score = 0.95", "score = 0", "full.thresholds #5.score is 0: Input should be greater than 0"),
         ("fp8 = 0.15", "fp8\xa0= 0.15", "that line has a NO-BREAK SPACE"),
+        ("fp8 = 0.15", "fp8 = 0.15\n\x1a", "that line has a control character"),
         ('"segmented"', "\u201csegmented\u201d", "that line has a LEFT DOUBLE QUOTATION MARK"),
         ('model = "glm-5.2"', 'model = "GLM-5.1"', "full.thresholds: two rows are for glm-5.1 in vllm"),
     ],
@@ -86,6 +87,7 @@ def test_another_encoding_is_named(encoding, tmp_path):
         ("vllm", "zai-org/GLM-5.1-FP8", (0.88, 20)),
         ("sglang", "zai-org/GLM-5.1-FP8", (0.90, None)),
         ("sglang", "hub/models--moonshotai--Kimi-K3/snapshots/0a1b", (0.94, 5)),
+        ("vllm", "/runs/kimi-k2-thinking/DeepSeek-R1-0528", (0.93, None)),
         ("vllm", "deepseek-ai/DeepSeek-V2-Lite", None),
     ],
 )
@@ -130,7 +132,13 @@ def test_a_mistake_on_the_command_line_is_named_and_nothing_is_written(
 
 @pytest.mark.parametrize(
     ("stock", "ours", "failure"),
-    [(0.95, 0.93, None), (0.95, 0.9299, "below the limit of 0.9300"), (0.02, 0.02, "any backend would pass")],
+    [
+        (0.95, 0.93, None),
+        (0.95, 0.9299, "below the limit of 0.9300"),
+        (0.02, 0.02, "any backend would pass"),
+        (0.95, float("nan"), "the score is nan"),
+        (float("nan"), 0.95, "the score is nan"),
+    ],
 )
 def test_the_limit_follows_from_the_baseline(stock, ours, failure, tmp_path, monkeypatch):
     scores = iter([stock, ours])
