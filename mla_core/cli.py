@@ -47,7 +47,8 @@ def _info(args: argparse.Namespace) -> None:
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
     described = args.gpu or devices.describe(device)
     query_dtype = args.query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
-    choice = choose_on(described, spec, *args.shape, query_dtype, args.batch_invariant, args.sparse)
+    heads, query_len = args.shape
+    choice = choose_on(described, spec, heads, query_len, query_dtype, args.batch_invariant, args.sparse)
     stored = spec.format if spec.is_packed else workloads.DTYPE_NAMES[spec.dtype]
     facts = {
         "device": _NO_GPU if described.arch == "cpu" else _hardware(described) + " by --gpu" * bool(args.gpu),
