@@ -1,6 +1,9 @@
 """Multi-head Latent Attention: a paged latent cache and the ops that write it and attend over it."""
 
-from mla_core import settings, versions  # noqa: F401
+from mla_core import versions  # noqa: F401
+
+# isort: split
+from mla_core import settings
 from mla_core.cache import KVCache
 from mla_core.choice import Choice, choose_decode
 from mla_core.decode import decode, workspace_bytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def read_config(config: Mapping[str, Any]) -> Geometry:
     check_width("config['v_head_dim']", value, MAX_VALUE_WIDTH)
     positions = _size(config, "max_position_embeddings" if "model_max_length" not in config else "model_max_length")
     # A sparse model attends to every key for as long as there are no more than its top-k.
-    positions = min(positions, _size(config, "index_topk") if config.get("index_topk") else positions, MAX_POSITIONS)
+    positions = min(positions, int(_number(config, "index_topk", positions)), MAX_POSITIONS)
 
     model = config.get("model_type")
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -92,9 +93,10 @@ def _size(config: Mapping[str, Any], key: str, least: int = 1) -> int:
     return config[key]
 
 
-def _number(scaling: Mapping[str, Any], key: str, default: float) -> float:
+def _number(config: Mapping[str, Any], key: str, default: float) -> float:
     """A config says "not set" with null or 0 too."""
-    return checks.positive(f"config's {key}", scaling[key]) if scaling.get(key) else default
+    value = config.get(key)
+    return checks.positive(f"config's {key}", float(value) if isinstance(value, Real) else value) if value else default
 
 
 def _read_rope(config: Mapping[str, Any], scaling: Mapping[str, Any], style: str) -> tuple[Rope, float, int]:

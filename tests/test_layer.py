@@ -372,7 +372,7 @@ def test_fp8_checkpoint(exact):
         ({"kv_lora_rank": None}, {}, {}, TypeError, r"config\['kv_lora_rank'\] must be an integer"),
         ({"v_head_dim": 100}, {}, {}, ValueError, r"config\['v_head_dim'\] is 100"),
         ({"mla_use_nope": False, "rope_scaling": {"type": "dynamic"}}, {}, {}, ValueError, "rope_type is 'dynamic'"),
-        ({"index_topk": -1}, {}, {}, ValueError, r"config\['index_topk'\] is -1"),
+        ({"index_topk": -1}, {}, {}, ValueError, "index_topk is -1"),
         ({"mla_use_nope": False, "rope_scaling": YARN | {"mscale": "1"}}, {}, {}, TypeError, "mscale must be a number"),
         ({"rope_scaling": "yarn"}, {}, {}, TypeError, "rope_scaling or rope_parameters must be a Mapping"),
         ({"text_config": 3}, {}, {}, TypeError, r"config\['text_config'\] must be a Mapping"),

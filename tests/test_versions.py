@@ -1,6 +1,7 @@
 """Installing asks for no release of torch or Triton, so importing has to."""
 
 import runpy
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -23,10 +24,10 @@ def test_no_requirement_can_replace_an_engines_package():
     assert all(name.isalpha() and name != "triton" for name in project["dependencies"])
 
 
-def test_a_missing_triton_is_explained(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ModuleNotFoundError, match="comes with torch's builds for CUDA"):
-        runpy.run_path(versions.__file__)
+def test_a_missing_triton_is_explained():
+    script = "import sys; sys.modules['triton'] = None; import mla_core"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "comes with torch's builds for CUDA" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("module", "version", "oldest"), [(torch, "2.9.1+cu128", "2.11"), (triton, "3.5.1", "3.6")])
