@@ -114,6 +114,26 @@ def install_without_a_target():
     hooks.install()
 
 
+def install_after_another_plugin():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    from mla_sglang.backend import hooks
+
+    def list_the_backends(original, factory, phase, table):
+        return list(table)
+
+    target = f"{DraftBackendFactory.__module__}.DraftBackendFactory._create_backend"
+    HookRegistry.register(target, list_the_backends, HookType.AROUND)
+    HookRegistry.apply_hooks()
+    hooks.install()
+    return DraftBackendFactory._create_backend(None, "decode", {})
+
+
+def test_another_plugins_hook_does_not_displace_ours(checkpoint, tmp_path):
+    assert sglang_engine.in_process(install_after_another_plugin, tmp_path, {}) == ["mla_core"]
+
+
 def test_a_hook_that_fails_is_not_swallowed(checkpoint, tmp_path):
     with pytest.raises(RuntimeError, match=r"could not hook \S+_create_backend: install an unmodified sglang==1\.0\.1"):
         sglang_engine.in_process(install_without_a_target, tmp_path, {})

@@ -62,11 +62,10 @@ HOOKS: dict[str, Callable] = {
 @functools.cache
 def install() -> None:
     for target, hook in HOOKS.items():
-        HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
-    HookRegistry.apply_hooks()  # It only logs a failure.
-    if missing := [target for target in HOOKS if f"sglang.srt.{target}" not in HookRegistry._patched]:
-        raise RuntimeError(
-            f"{NAME} could not hook {', '.join(missing)}: install an unmodified sglang=={SGLANG_VERSION}"
-        )
+        try:  # `apply_hooks` would only log a failure, and skip a target that another plugin has hooked.
+            HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
+        except (ImportError, AttributeError) as error:
+            advice = f"install an unmodified sglang=={SGLANG_VERSION}"
+            raise RuntimeError(f"{NAME} could not hook {target}: {advice}") from error
     AttentionBackendRegistry.register(NAME, choose_path)
     FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)  # The latent and rope parts then arrive apart.
