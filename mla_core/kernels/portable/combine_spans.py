@@ -49,4 +49,5 @@ def combine_spans(
         sums += means.to(tl.float32) * tl.exp2(lse - state.reference)
     real = tl.sum(sums, 0)[None, :] * (softmax.normaliser(state.total) * scalar(scale))
     operands.finish_values(out, heads, row, column, real, True)
-    operands.finish_lse(out, row + tl.zeros([1, 1], tl.int32), softmax.log2_sum(state), tl.program_id(1) == 0)
+    zero = tl.zeros([1, 1], tl.int32)  # Triton 3.9's interpreter cannot broadcast a scalar mask.
+    operands.finish_lse(out, row + zero, softmax.log2_sum(state), tl.program_id(1) == zero)
