@@ -108,7 +108,7 @@ def problems_before_and_after_a_change(engine):
         memory_pool.HybridLinearKVPool.move_kv_cache = lambda self, targets, sources, layers: None
         del draft_utils.DraftBackendFactory._create_backend
         eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs = lambda self, phase: None
-        gone = "prepare_prefill_qkv|_patched"
+        gone = "prepare_prefill_qkv|_apply_target"
     sources = drift._sources(engine)
     sources[:] = [re.sub(gone, "renamed", text) if any(map(text.count, gone.split("|"))) else text for text in sources]
     return found, drift.problems(engine)
@@ -128,7 +128,7 @@ NOTICED = {
         "_create_backend is gone",
         "no longer fits sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs(self, phase)",
         "prepare_prefill_qkv overrides nothing",
-        "has no _patched",
+        "has no _apply_target",
     ],
 }
 
