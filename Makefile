@@ -38,7 +38,7 @@ test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest -m slow tests/sglang_plugin
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate test_compile.py)
+	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py)
 
 # Each Triton compiles the usual kernels and a third of the others. `make compile-3.6` compiles all with one Triton.
 test-compile:
@@ -47,7 +47,7 @@ test-compile:
 	COMPILE_PART=3/3 $(MAKE) compile-3.9
 
 compile-%: $(INSTALLED) $(VENV)/triton-%
-	PYTHONPATH=$(abspath $(VENV)/triton-$*) $(PYTEST) tests/test_compile.py
+	PYTHONPATH=$(abspath $(VENV)/triton-$*) $(PYTEST) tests/kernels/test_compile.py
 
 test-gate: test-gate-vllm test-gate-sglang
 
@@ -103,11 +103,11 @@ lint-workflows: $(VENV)/actionlint
 	PATH="$(abspath $<)/bin:$$PATH" actionlint
 
 bench-vllm: $(INSTALLED)
-	$(BIN)/python -m ci.vllm_throughput
+	$(BIN)/python -m ci.engines.vllm.throughput
 
 # It runs where SGLang is installed with its GPU libraries, which the tests' environment leaves out.
 bench-sglang:
-	$(PYTHON) -m ci.sglang_throughput
+	$(PYTHON) -m ci.engines.sglang.throughput
 
 clean:
 	rm -rf $(VENV) $(NEWEST)
@@ -116,15 +116,15 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 
-$(INSTALLED): pyproject.toml ci/vllm_cpu/pyproject.toml | $(BIN)/uv
+$(INSTALLED): pyproject.toml ci/engines/vllm/cpu/pyproject.toml | $(BIN)/uv
 	@echo "Installing vLLM and its dependencies into $(VENV) (about 9 GB)"
-	$(INSTALL) --editable ".[plot,vllm]" --editable ci/vllm_cpu --group dev
+	$(INSTALL) --editable ".[plot,vllm]" --editable ci/engines/vllm/cpu --group dev
 	@touch $@
 
-$(VENV)/sglang/.installed: pyproject.toml ci/sglang_cpu/pyproject.toml ci/sglang_cpu/requirements.txt | $(BIN)/uv
+$(VENV)/sglang/.installed: pyproject.toml ci/engines/sglang/cpu/pyproject.toml ci/engines/sglang/cpu/requirements.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable . --editable ci/sglang_cpu \
-		--requirements ci/sglang_cpu/requirements.txt pytest
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable . --editable ci/engines/sglang/cpu \
+		--requirements ci/engines/sglang/cpu/requirements.txt pytest
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --no-deps sglang==1.0.1
 	@touch $@
 

@@ -24,7 +24,8 @@ ROOT = Path(__file__).resolve().parents[1]
 if not __package__:  # As a script, it has its own folder on the path, where the package `ci` needs the one above.
     sys.path[0] = str(ROOT)
 
-from ci.gate import cases, full, processes, results  # noqa: E402
+from ci.engines import processes  # noqa: E402
+from ci.gate import cases, full, results  # noqa: E402
 from ci.gate.results import Check, Failure, Result, Suite  # noqa: E402
 
 PACKAGES = ("mla-core", "torch", "triton", "transformers", "vllm", "sglang")

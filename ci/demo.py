@@ -8,7 +8,8 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from ci import agreement, checkpoints, vllm_engine
+from ci.engines.vllm import engine as vllm_engine
+from ci.models import agreement, checkpoints
 
 # Several times what rounding gives, and a fraction of what wrong attention does.
 MOST_GAP = 0.2 if vllm_engine.ON_GPU else 1e-4

@@ -1,23 +1,23 @@
 """Multi-head Latent Attention: a paged latent cache and the ops that write it and attend over it."""
 
-from mla_core import versions  # noqa: F401
+from mla_core.runtime import versions  # noqa: F401
 
 # isort: split
 from mla_core import settings
-from mla_core.cache import KVCache
-from mla_core.choice import Choice, choose_decode
-from mla_core.decode import decode, workspace_bytes
-from mla_core.extend import ExtendPlan, decode_is_cheaper, extend
-from mla_core.layer import MLAAttention
+from mla_core.absorbed.choice import Choice, choose_decode
+from mla_core.absorbed.decode import decode, workspace_bytes
+from mla_core.absorbed.page_table import page_table_from_slots
+from mla_core.absorbed.plan import MetadataBuilder, Step
+from mla_core.absorbed.shard import Shard
+from mla_core.absorbed.sparse import sparse_attention
+from mla_core.absorbed.tree_mask import pack_tree_mask
+from mla_core.cache.kv_cache import KVCache
+from mla_core.cache.update import Rotary, update_cache, update_cache_
+from mla_core.expanded.extend import ExtendPlan, decode_is_cheaper, extend
+from mla_core.expanded.prefill import prefill
+from mla_core.formats.spec import CacheSpec
+from mla_core.layer.attention import MLAAttention
 from mla_core.merge import merge
-from mla_core.metadata import MetadataBuilder, Step
-from mla_core.page_table import page_table_from_slots
-from mla_core.prefill import prefill
-from mla_core.shard import Shard
-from mla_core.sparse import sparse_attention
-from mla_core.spec import CacheSpec
-from mla_core.tree_mask import pack_tree_mask
-from mla_core.update import Rotary, update_cache, update_cache_
 from mla_core.warm_up import warm_up
 
 __all__ = [

@@ -11,15 +11,16 @@ from typing import Any
 import torch
 
 import mla_core as mla
-from mla_core import checks, devices, settings
+from mla_core import settings
+from mla_core.absorbed.choice import choose_on
 from mla_core.bench import report, results, runner, workloads
 from mla_core.bench.cells import Cell, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
-from mla_core.choice import choose_on
-from mla_core.kernels.numerics import INTERPRETED
-from mla_core.layouts import LAYOUTS
-from mla_core.spec import FORMATS
+from mla_core.formats.layouts import LAYOUTS
+from mla_core.formats.spec import FORMATS
+from mla_core.kernels.common.numerics import INTERPRETED
+from mla_core.runtime import checks, devices
 from mla_core.testing import features
 from mla_core.testing.offline import GPUS
 
@@ -68,8 +69,10 @@ def _check(args: argparse.Namespace) -> None:
     chosen = [name for name in args.features or features.FEATURES if device.type == "cuda" or name != "graphs"]
     if not chosen:
         raise ValueError("graphs need a GPU")
-    if devices.uses_twins(device):
-        raise ValueError("check would compare the twins with themselves; it needs a GPU, and MLA_KERNELS not torch")
+    if devices.uses_reference(device):
+        raise ValueError(
+            "check would compare the references with themselves; it needs a GPU, and MLA_KERNELS not torch"
+        )
     facts = {"device": _hardware(described), "kernels": devices.family(described) + ", interpreted" * bool(INTERPRETED)}
     _print_facts(runner.versions() | {"system": platform.platform()} | facts)
     print(flush=True)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 import triton
 
-from mla_core import checks, devices
-from mla_core.kernels.launch import launch
-from mla_core.kernels.portable.merge import merge_pair_kernel
-from mla_core.kernels.rows import rows_of
-from mla_core.reference import merge as twin
-from mla_core.tracing import opaque
+from mla_core.kernels.combine.merge import merge_pair_kernel
+from mla_core.kernels.common.rows import rows_of
+from mla_core.reference import merge as reference
+from mla_core.runtime import checks, devices
+from mla_core.runtime.compile import opaque
+from mla_core.runtime.launch import launch
 from mla_core.tuning import copying
 
 Part = tuple[torch.Tensor, torch.Tensor]
@@ -38,8 +38,8 @@ def merge(
         checks.tensor("out", out, first.shape, checks.FLOATS, first.device)
         checks.writable("out", out)
 
-    if devices.uses_twins(first.device):
-        merged, lse = twin.merge(*zip(*parts, strict=True))
+    if devices.uses_reference(first.device):
+        merged, lse = reference.merge(*zip(*parts, strict=True))
         return out.copy_(merged), lse
     # The running result stays in float32, and `out` is written only once every other part has been read.
     running, *others = parts

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Collection
 
-from mla_core.layouts import LAYOUTS
-
 _SWITCH = {
     "1": True,
     "on": True,
@@ -24,7 +22,7 @@ def kernels() -> str:
 
 def cache_layout() -> str:
     """`MLA_CACHE_LAYOUT`: the layout in an engine."""
-    return _choice("MLA_CACHE_LAYOUT", LAYOUTS, default="plain")
+    return _choice("MLA_CACHE_LAYOUT", ("plain", "segmented", "shuffled"), default="plain")
 
 
 def page_size() -> int | None:

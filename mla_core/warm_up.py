@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from mla_core import checks
-from mla_core.cache import KVCache
-from mla_core.choice import Choice, choose_decode
-from mla_core.decode import decode
-from mla_core.extend import extend
-from mla_core.extend_plan import ExtendPlan
-from mla_core.metadata import MetadataBuilder
-from mla_core.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH, check_width, prefill
-from mla_core.shard import Shard
-from mla_core.sparse import sparse_attention
+from mla_core.absorbed.choice import Choice, choose_decode
+from mla_core.absorbed.decode import decode
+from mla_core.absorbed.plan import MetadataBuilder
+from mla_core.absorbed.shard import Shard
+from mla_core.absorbed.sparse import sparse_attention
+from mla_core.cache.kv_cache import KVCache
+from mla_core.cache.update import Rotary, update_cache, update_cache_
+from mla_core.expanded.extend import extend
+from mla_core.expanded.plan import ExtendPlan
+from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH, check_width, prefill
+from mla_core.runtime import checks
 from mla_core.tuning.decode import BLOCK_ROWS
-from mla_core.update import Rotary, update_cache, update_cache_
 
 
 def warm_up(

@@ -44,14 +44,14 @@ def seed():
 
 
 @pytest.fixture(params=["auto", "torch"])
-def kernel_and_twin(request, monkeypatch):
+def kernel_and_reference(request, monkeypatch):
     monkeypatch.setenv("MLA_KERNELS", request.param)
 
 
 @pytest.fixture
 def workers(monkeypatch):
     """Call it with a number to plan as a device with that many processors would, and so force other cuts."""
-    from mla_core import devices
+    from mla_core.runtime import devices
 
     describe = devices.describe
     return lambda count: monkeypatch.setattr(devices, "describe", lambda on: describe(on)._replace(processors=count))

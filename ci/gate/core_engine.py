@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import mla_core as mla
-from ci.agreement import NEW_TOKENS, STEP_TOKENS, TOP_TOKENS, Completion
+from ci.models.agreement import NEW_TOKENS, STEP_TOKENS, TOP_TOKENS, Completion
 
 MAX_LENGTH, MAX_REQUESTS = 512, 8
 

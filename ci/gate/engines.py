@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ci import sglang_engine, vllm_engine
-from ci.agreement import Completion
+from ci.engines.sglang import engine as sglang_engine
+from ci.engines.vllm import engine as vllm_engine
 from ci.gate.cases import Case
+from ci.models.agreement import Completion
 
 ON_GPU = torch.cuda.is_available()
 Generate = Callable[[list[list[int]]], list[Completion]]
@@ -25,7 +26,7 @@ class Engine(NamedTuple):
 
 def _expand_sooner() -> None:
     """Prompts this short would all be absorbed once they have a prefix, and `extend` would never read the cache."""
-    for name in ("mla_core", "mla_core.mixed"):
+    for name in ("mla_core", "mla_core.layer.routing"):
         vars(importlib.import_module(name))["decode_is_cheaper"] = lambda spec, new, prefix, **sizes: new < 64
 
 
@@ -41,7 +42,7 @@ def _start_vllm(case: Case, model: Path, log: Path) -> Generate:
     vllm_engine.load_classes("DeepseekV2ForCausalLM")
     options: dict[str, Any] = {}
     if case.cache == "fp8":
-        options |= {"kv_cache_dtype": "fp8", "worker_extension_cls": "ci.vllm_scaled_probe.Probe"}
+        options |= {"kv_cache_dtype": "fp8", "worker_extension_cls": "ci.engines.vllm.scaled_probe.Probe"}
     if not ON_GPU:  # vLLM's own prefill needs a GPU for 128 heads, and for an FP8 prefix.
         options["attention_config"] = {"mla_prefill_backend": "MLA_CORE"}
     llm = vllm_engine.start(model, **options | case.vllm)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ci.gate import processes
+from ci.engines import processes
 from ci.gate.cases import Full
 from ci.gate.results import Check, Failure, Result, last_error, our_backend, require_our_backend
 
@@ -107,7 +107,8 @@ def hosts_without_proxy() -> str:
 
 @contextmanager
 def _serving(trial: Trial, backend: str, log: Path) -> Iterator[tuple[subprocess.Popen, str]]:
-    from ci import sglang_engine, vllm_engine
+    from ci.engines.sglang import engine as sglang_engine
+    from ci.engines.vllm import engine as vllm_engine
 
     engine = vllm_engine if trial.engine == "vllm" else sglang_engine
     for name in engine.VARIABLES.keys() - TEST_VARIABLES:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import transformers
 
-from ci import agreement, checkpoints
-from ci.gate import processes
+from ci.engines import processes
 from ci.gate.cases import Case, Smoke
 from ci.gate.engines import ENGINES, ON_GPU
 from ci.gate.results import Check, Failure, Result, require_our_backend
+from ci.models import agreement, checkpoints
 
 _building = threading.Lock()  # To build a model, transformers changes global state, and so does seeding.
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import mla_core as mla
-from mla_core import checks
+from mla_core.absorbed.plan import Step
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import fa3, hopper_peers, ours, ours_under, planner, portable_kernels, triton_mla
 from mla_core.bench.floor import read_floor
@@ -23,7 +23,7 @@ from mla_core.bench.workloads import (
     parse_shape,
     parse_traffic,
 )
-from mla_core.metadata import Step
+from mla_core.runtime import checks
 
 MODEL_LAYERS = 61  # DeepSeek-V3's.
 TREE_TOKENS = 64  # The bits of a mask.

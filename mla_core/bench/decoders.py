@@ -14,11 +14,11 @@ import torch
 import triton
 
 import mla_core as mla
-from mla_core import devices
+from mla_core.absorbed.plan import Step
 from mla_core.bench.cells import Contestant
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import SCALE, Batch
-from mla_core.metadata import Step
+from mla_core.runtime import devices
 
 PEER_BOUND = 0.01
 FLASHMLA_FP8_BOUND = 0.05  # It rounds probabilities to FP8.

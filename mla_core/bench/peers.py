@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mla_core import devices
+from mla_core.runtime import devices
 
 
 class Library(NamedTuple):

@@ -11,7 +11,7 @@ import mla_core as mla
 from mla_core.bench import decoders
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.workloads import SCALE, Batch, Case, Shape, Traffic, parse_shape, parse_traffic
-from mla_core.reference import prefill as twin
+from mla_core.reference import prefill as reference
 
 NOPE, ROPE, VALUE = 128, 64, 128
 TIMED_FLOPS = 2e12  # A graph gets enough layers to run for a few milliseconds,
@@ -124,7 +124,7 @@ class Prompts:
             for stop in {min(start + CHECKED_ROWS, end), (start + end + 1) // 2, end}:
                 rows, keys = slice(max(stop - CHECKED_ROWS, start), stop), slice(start, stop)
                 starts = (torch.tensor([0, stop - part.start]) for part in (rows, keys))
-                want, _ = twin.prefill(self.q[0, rows], self.k[0, keys], self.v[0, keys], *starts, scale=SCALE)
+                want, _ = reference.prefill(self.q[0, rows], self.k[0, keys], self.v[0, keys], *starts, scale=SCALE)
                 answers.append((rows, want))
         return answers
 

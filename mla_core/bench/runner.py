@@ -10,10 +10,10 @@ import triton
 from rich.console import Console
 from rich.progress import track
 
-from mla_core import devices
 from mla_core.bench import timer
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.results import Results, Row, Timing
+from mla_core.runtime import devices
 
 
 class WrongResult(Exception):

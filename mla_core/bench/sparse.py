@@ -13,8 +13,8 @@ from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import DTYPE_NAMES, SCALE, Batch, Case, Shape, parse_traffic
-from mla_core.checks import FP8
-from mla_core.reference import cache as twin
+from mla_core.reference import cache as reference
+from mla_core.runtime.checks import FP8
 
 TOP_K = 2048
 HEADS, PREFILL_TOKENS = (8, 16, 64, 128), 4096
@@ -41,7 +41,7 @@ class SparseBatch(Batch):
     def answer(self) -> torch.Tensor:
         """Attention in float32 on the stored values, `[tokens, heads, latent]`, so that each token is judged alone."""
         slots, places = self.indices.unique(return_inverse=True)
-        keys, answers = torch.cat(twin.read(self.cache(0), slots), 1), []
+        keys, answers = torch.cat(reference.read(self.cache(0), slots), 1), []
         for q, indices, own in zip(self.q.split(64), self.indices.split(64), places.split(64), strict=True):
             chosen = keys[own]
             scores = (q.float() * SCALE @ chosen.mT).masked_fill_(indices[:, None] < 0, -torch.inf)

@@ -10,8 +10,8 @@ import torch
 import mla_core as mla
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.workloads import DTYPE_NAMES, MAX_LAYERS, Shape
-from mla_core.checks import FP8
-from mla_core.reference import update as twin
+from mla_core.reference import update as reference
+from mla_core.runtime.checks import FP8
 from mla_core.testing.measures import relative_error
 
 SHAPES = tuple(Shape(heads, tokens) for heads in (16, 128) for tokens in (1, 16, 64, 256, 1024, 4096))
@@ -62,8 +62,8 @@ class Step:
         """Of the first layer's stored keys and `q`, a whole query or its rope part. Then undoes the launch."""
         cache, latent, k_rope, q_latent, q_rope, out = self.layers[0]
         want = mla.KVCache.allocate(cache.spec, len(cache.storage), cache.device, cache.scale)
-        twin.store(want, self.slots, latent, self._unrotated[0], self.rotary, self.positions)
-        want_q = twin.query(q_latent, self._unrotated[1], self.rotary, self.positions)
+        reference.store(want, self.slots, latent, self._unrotated[0], self.rotary, self.positions)
+        want_q = reference.query(q_latent, self._unrotated[1], self.rotary, self.positions)
         pairs = [(cache.storage, want.storage), (q, want_q[..., -q.shape[-1] :])]
         error = torch.tensor([relative_error(*pair) for pair in pairs]).max()  # Python's max would drop a NaN.
 

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from mla_core import CacheSpec, KVCache, checks, layouts
+from mla_core import CacheSpec, KVCache
+from mla_core.formats import layouts
 from mla_core.reference.cache import pack
+from mla_core.runtime import checks
 
 SCALE = 192**-0.5
 POOL_TOKENS = 72_000 * 64  # 5.3 GB in bf16, a hundred times an H100's L2.
@@ -171,7 +173,7 @@ class Batch:
     def answer(self) -> torch.Tensor:
         """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`.
 
-        The twin gives the same, but gathers value by value; a grid of a hundred cells wants whole pages.
+        The reference gives the same, but gathers value by value; a grid of a hundred cells wants whole pages.
         """
         spec, query_len = self.case.spec, self.case.shape.query_len
         pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.

@@ -1,4 +1,4 @@
-"""The torch twins: each op as its plain formula in float32. They specify the kernels and serve the CPU."""
+"""The torch references: each op as its plain formula in float32. They specify the kernels and serve the CPU."""
 
 import contextlib
 from collections.abc import Iterator

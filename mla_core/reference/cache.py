@@ -1,17 +1,26 @@
-"""The twins of `KVCache`'s methods."""
+"""The references of `KVCache`'s methods."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
-from mla_core.checks import FP8, Scale
-from mla_core.layouts import offset
+from mla_core.formats.layouts import offset
+from mla_core.formats.spec import CacheSpec
 from mla_core.reference import as_a_kernel
+from mla_core.runtime.checks import FP8, Scale
 
-if TYPE_CHECKING:
-    from mla_core.cache import KVCache
+
+class Pages(Protocol):
+    """What a reference needs of a `KVCache`."""
+
+    @property
+    def spec(self) -> CacheSpec: ...
+    @property
+    def storage(self) -> torch.Tensor: ...
+    @property
+    def scale(self) -> Scale: ...
 
 
 def quantise(real: torch.Tensor, scale: Scale) -> torch.Tensor:
@@ -40,43 +49,43 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
 
 
 @as_a_kernel()
-def write(cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int = -1) -> None:
+def write(cache: Pages, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int = -1) -> None:
     kept = _kept(slots, skip_slot)
     real = torch.cat([latent.float(), k_rope.float()], 1)[: len(slots)][kept]
     _pages(cache)[_index(cache, slots[kept])] = _bits(_encode(cache, real))
 
 
-def read(cache: KVCache, slots: torch.Tensor, skip_slot: int = -1) -> tuple[torch.Tensor, torch.Tensor]:
+def read(cache: Pages, slots: torch.Tensor, skip_slot: int = -1) -> tuple[torch.Tensor, torch.Tensor]:
     """The real latents and rope parts, in float32."""
     spec, kept = cache.spec, _kept(slots, skip_slot)
-    real = torch.zeros(len(slots), spec.width, dtype=torch.float32, device=cache.device)
+    real = torch.zeros(len(slots), spec.width, dtype=torch.float32, device=cache.storage.device)
     real[kept] = _decode(cache, _pages(cache)[_index(cache, slots[kept])])
     return real[:, : spec.latent_dim].contiguous(), real[:, spec.latent_dim :].contiguous()
 
 
-def copy(cache: KVCache, source_slots: torch.Tensor, target_slots: torch.Tensor, skip_slot: int = -1) -> None:
+def copy(cache: Pages, source_slots: torch.Tensor, target_slots: torch.Tensor, skip_slot: int = -1) -> None:
     pages, kept = _pages(cache), _kept(source_slots, skip_slot) & _kept(target_slots, skip_slot)
     pages[_index(cache, target_slots[kept])] = pages[_index(cache, source_slots[kept])]
 
 
-def _encode(cache: KVCache, real: torch.Tensor) -> torch.Tensor:
+def _encode(cache: Pages, real: torch.Tensor) -> torch.Tensor:
     if cache.spec.is_packed:
         return pack(real)
     return quantise(real, cache.scale) if cache.spec.is_fp8 else real.to(cache.spec.dtype)
 
 
-def _decode(cache: KVCache, bits: torch.Tensor) -> torch.Tensor:
+def _decode(cache: Pages, bits: torch.Tensor) -> torch.Tensor:
     if cache.spec.is_packed:
         return unpack(bits)
     stored = bits.view(cache.spec.dtype).float()
-    return stored * _on(cache.device, cache.scale) if cache.spec.is_fp8 else stored
+    return stored * _on(cache.storage.device, cache.scale) if cache.spec.is_fp8 else stored
 
 
 def _kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
     return (slots >= 0) & (slots.long() != skip_slot)
 
 
-def _index(cache: KVCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _index(cache: Pages, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indexes `_pages` to give `[slots, stored_width]`."""
     spec, slots = cache.spec, slots.long()[:, None]
     token = slots % spec.page_size
@@ -86,7 +95,7 @@ def _index(cache: KVCache, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return slots // spec.page_size, torch.cat(offsets, 1)
 
 
-def _pages(cache: KVCache) -> torch.Tensor:
+def _pages(cache: Pages) -> torch.Tensor:
     return _bits(cache.storage).flatten(1)
 
 

@@ -1,4 +1,4 @@
-"""The twin of `merge`."""
+"""The reference of `merge`."""
 
 from collections.abc import Sequence
 

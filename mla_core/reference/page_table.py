@@ -1,4 +1,4 @@
-"""The twin of `page_table_from_slots`."""
+"""The reference of `page_table_from_slots`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The twins of `prefill` and of the page lookup in `extend`."""
+"""The references of `prefill` and of the page lookup in `extend`."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""The twin of `pack_tree_mask`."""
+"""The reference of `pack_tree_mask`."""
 
 import torch
 

@@ -1,22 +1,27 @@
-"""The twins of `update_cache` and `update_cache_`, in three steps."""
+"""The references of `update_cache` and `update_cache_`, in three steps."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
-from mla_core.checks import Scale
 from mla_core.reference import as_a_kernel
-from mla_core.reference.cache import quantise, write
+from mla_core.reference.cache import Pages, quantise, write
+from mla_core.runtime.checks import Scale
 
-if TYPE_CHECKING:
-    from mla_core.cache import KVCache
-    from mla_core.update import Rotary
+
+class Angles(Protocol):
+    """What a reference needs of a `Rotary`."""
+
+    @property
+    def cos_sin(self) -> torch.Tensor: ...
+    @property
+    def style(self) -> str: ...
 
 
 @as_a_kernel()
-def rotate(x: torch.Tensor, rotary: Rotary | None, positions: torch.Tensor | None) -> torch.Tensor:
+def rotate(x: torch.Tensor, rotary: Angles | None, positions: torch.Tensor | None) -> torch.Tensor:
     """`[tokens, heads, rope_dim]` turned by each token's angles, in float32."""
     x = x.float()
     if rotary is None:
@@ -32,11 +37,11 @@ def rotate(x: torch.Tensor, rotary: Rotary | None, positions: torch.Tensor | Non
 
 
 def store(
-    cache: KVCache,
+    cache: Pages,
     slots: torch.Tensor,
     latent: torch.Tensor,
     k_rope: torch.Tensor,
-    rotary: Rotary | None = None,
+    rotary: Angles | None = None,
     positions: torch.Tensor | None = None,
     skip_slot: int = -1,
 ) -> None:
@@ -47,7 +52,7 @@ def store(
 def query(
     q_latent: torch.Tensor,
     q_rope: torch.Tensor,
-    rotary: Rotary | None = None,
+    rotary: Angles | None = None,
     positions: torch.Tensor | None = None,
     q_scale: Scale | None = None,
     q_factor: torch.Tensor | None = None,

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 import mla_core as mla
-from mla_core.checks import FP8
-from mla_core.reference import cache as cache_twin
-from mla_core.reference import decode as decode_twin
-from mla_core.shard import WHOLE
+from mla_core.absorbed.decode import reference_decode
+from mla_core.absorbed.shard import WHOLE
+from mla_core.reference import cache as cache_reference
+from mla_core.reference import decode as decode_reference
+from mla_core.runtime.checks import FP8
 from mla_core.testing.measures import relative_error
 
 BOUND = 0.004
@@ -76,7 +77,7 @@ class DecodeCase:
         real = self._normal(tokens, heads, spec.width)
         self.q_scale = QUERY_SCALE if dtype == FP8 else None
         self.q = poisoned((tokens + padding_tokens, heads, spec.width), dtype, device)
-        self.q[:tokens] = cache_twin.quantise(real, QUERY_SCALE) if dtype == FP8 else real
+        self.q[:tokens] = cache_reference.quantise(real, QUERY_SCALE) if dtype == FP8 else real
         sizes = (heads, max(len(kv_lens), 1), max(len(self.q), 1), device)
         self.builder = mla.MetadataBuilder(spec, *sizes, batch_invariant=batch_invariant)
         scratch = mla.workspace_bytes(spec, *sizes, batch_invariant=batch_invariant)
@@ -93,7 +94,7 @@ class DecodeCase:
     def expected(self, causal: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = self.page_table, self.kv_lens, self.query_starts, self.max_query_len
         step = mla.Step(self.builder, *inputs, causal, self.tree_mask, self.shard)
-        return decode_twin.decode(self.q.float() * (self.q_scale or 1.0), self.cache, step, scale=self.scale)
+        return reference_decode(self.q.float() * (self.q_scale or 1.0), self.cache, step, self.scale)
 
     def verify(self, out: torch.Tensor, lse: torch.Tensor, causal: bool = True) -> None:
         """Asserts the bound for each request by itself, so that a short one cannot hide behind the others."""
@@ -127,7 +128,7 @@ class DecodeCase:
             keys = self._normal(len(is_held), spec.width)[is_held]
             position = torch.arange(len(keys), device=device)
             self.slots.append(own[position // spec.page_size] * spec.page_size + position % spec.page_size)
-            cache_twin.write(self.cache, self.slots[-1], keys[:, : spec.latent_dim], keys[:, spec.latent_dim :])
+            cache_reference.write(self.cache, self.slots[-1], keys[:, : spec.latent_dim], keys[:, spec.latent_dim :])
 
     def _normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._random, device=self.device)
@@ -170,4 +171,4 @@ class SparseCase(DecodeCase):
 
     def expected(self, causal: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
         real = self.q.float() * (self.q_scale or 1.0)
-        return decode_twin.sparse_attention(real, self.cache, self.indices, scale=self.scale, lengths=self.lengths)
+        return decode_reference.sparse_attention(real, self.cache, self.indices, scale=self.scale, lengths=self.lengths)

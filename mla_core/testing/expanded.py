@@ -10,8 +10,8 @@ import torch
 import triton
 
 import mla_core as mla
-from mla_core.reference import cache as cache_twin
-from mla_core.reference import prefill as twin
+from mla_core.reference import cache as cache_reference
+from mla_core.reference import prefill as reference
 from mla_core.testing.cases import BOUND, CACHE_SCALE, JUNK_PAGE, poisoned
 from mla_core.testing.measures import relative_error
 
@@ -64,7 +64,7 @@ class PrefillCase(NamedTuple):
     def verify(self, causal: bool = True, out_dtype: torch.dtype | None = None) -> None:
         """Runs it, and holds each row to twice the bound, so that an empty one must be exactly 0."""
         out, lse = self.run(out_dtype, causal=causal)
-        want, want_lse = twin.prefill(*self, scale=SCALE, causal=causal)
+        want, want_lse = reference.prefill(*self, scale=SCALE, causal=causal)
         torch.testing.assert_close(lse, want_lse, atol=1e-4, rtol=1e-5)
         error, bound = relative_error(out, want), BOUNDS[self.q.dtype]
         assert error <= bound, f"the relative error is {error:.5f}"
@@ -100,7 +100,7 @@ class ExtendCase:
         for row, ids, prefix in zip(self.table, pages, self.prefix_lens, strict=True):
             row[: len(ids)] = ids
             slots = (ids[:, None] * spec.page_size + torch.arange(spec.page_size, device=device)).flatten()[:prefix]
-            cache_twin.write(self.cache, slots, normal(prefix, spec.latent_dim), normal(prefix, spec.rope_dim))
+            cache_reference.write(self.cache, slots, normal(prefix, spec.latent_dim), normal(prefix, spec.rope_dim))
             self.slots.append(slots)
         tokens = sum(self.query_lens)
         self.q = normal(tokens, heads, widths[0] + spec.rope_dim)
@@ -123,12 +123,12 @@ class ExtendCase:
     def verify(self, out: torch.Tensor, lse: torch.Tensor) -> None:
         """Against one causal attention over each request's whole context."""
         new = torch.cat([self.latent, self.k_rope], 1).split(self.query_lens)
-        old = [torch.cat(cache_twin.read(self.cache, slots), 1).bfloat16() for slots in self.slots]
+        old = [torch.cat(cache_reference.read(self.cache, slots), 1).bfloat16() for slots in self.slots]
         contexts = [torch.cat(parts) for parts in zip(old, new, strict=True)]
         latent, k_rope = torch.cat(contexts).split([self.spec.latent_dim, self.spec.rope_dim], 1)
         k_nope, v = self.up_project(latent)
         starts = (torch.tensor([0, *accumulate(lengths)]) for lengths in (self.query_lens, map(len, contexts)))
-        want, want_lse = twin.prefill(self.q, (k_nope, k_rope), v, *starts, scale=SCALE)
+        want, want_lse = reference.prefill(self.q, (k_nope, k_rope), v, *starts, scale=SCALE)
         for request, pair in enumerate(zip(out.split(self.query_lens), want.split(self.query_lens), strict=True)):
             error = relative_error(*pair)
             assert error <= BOUND, f"request {request} has a relative error of {error:.5f}"

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from mla_core import CacheSpec
-from mla_core.checks import FP8
+from mla_core.runtime.checks import FP8
 from mla_core.testing import trials
 
 BF16, FP16 = torch.bfloat16, torch.float16

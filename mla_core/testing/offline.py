@@ -14,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from mla_core import devices
-from mla_core.devices import Device
+from mla_core.runtime import devices
+from mla_core.runtime.devices import Device
 
 GPUS = {
     gpu.arch: gpu

@@ -2,8 +2,8 @@
 
 import torch
 
-from mla_core.kernels.pieces import SPAN_RECORD, Cut, Piece, Span, Worker
-from mla_core.metadata import Step
+from mla_core.absorbed.plan import Step
+from mla_core.kernels.common.pieces import SPAN_RECORD, Cut, Piece, Span, Worker
 
 
 def read_pieces(step: Step) -> list[list[Piece]]:

@@ -2,9 +2,9 @@
 
 import torch
 
-from mla_core.cache import KVCache
-from mla_core.checks import Scale
-from mla_core.spec import CacheSpec
+from mla_core.cache.kv_cache import KVCache
+from mla_core.formats.spec import CacheSpec
+from mla_core.runtime.checks import Scale
 
 
 def junk_cache(spec: CacheSpec, slots: int, device: torch.device, scale: Scale = 0.75) -> KVCache:

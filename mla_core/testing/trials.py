@@ -1,4 +1,4 @@
-"""A trial draws a batch for one op, runs it, and asserts that the result is the twin's.
+"""A trial draws a batch for one op, runs it, and asserts that the result is the reference's.
 
 Its keyword arguments are all that chooses a kernel, and `Draw` gives the rest: another seed compiles nothing.
 """
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 import mla_core as mla
-from mla_core.reference import cache as cache_twin
-from mla_core.reference import merge as merge_twin
-from mla_core.reference import page_table as page_table_twin
-from mla_core.reference import tree_mask as tree_mask_twin
-from mla_core.reference import update as update_twin
+from mla_core.reference import cache as cache_reference
+from mla_core.reference import merge as merge_reference
+from mla_core.reference import page_table as page_table_reference
+from mla_core.reference import tree_mask as tree_mask_reference
+from mla_core.reference import update as update_reference
 from mla_core.testing.cases import QUERY_SCALE, DecodeCase, SparseCase
 from mla_core.testing.expanded import ExtendCase, PrefillCase
 from mla_core.testing.measures import same_bits
@@ -59,13 +59,13 @@ def cache(draw: Draw, *, spec: mla.CacheSpec) -> None:
     slots, skip_slot = draw.slots(1 + draw.length(SLOTS - 1)), draw.choice((-1, 0))
     latent, k_rope = draw.normal(len(slots), spec.width).split([spec.latent_dim, spec.rope_dim], 1)
     got.write(slots, latent, k_rope, skip_slot=skip_slot)
-    cache_twin.write(want, slots, latent, k_rope, skip_slot)
-    assert same_bytes(got, want), "write stored other bytes than its twin"
+    cache_reference.write(want, slots, latent, k_rope, skip_slot)
+    assert same_bytes(got, want), "write stored other bytes than its reference"
     read = got.read(slots, torch.float32, skip_slot=skip_slot)
-    assert all(map(torch.equal, read, cache_twin.read(want, slots, skip_slot))), "read differs from its twin"
+    assert all(map(torch.equal, read, cache_reference.read(want, slots, skip_slot))), "read differs from its reference"
     got.copy(slots, targets := draw.slots(len(slots)), skip_slot=skip_slot)
-    cache_twin.copy(want, slots, targets, skip_slot)
-    assert same_bytes(got, want), "copy left other bytes than its twin"
+    cache_reference.copy(want, slots, targets, skip_slot)
+    assert same_bytes(got, want), "copy left other bytes than its reference"
 
 
 def update(draw: Draw, *, spec: mla.CacheSpec, heads: int, style: str) -> None:
@@ -77,18 +77,20 @@ def update(draw: Draw, *, spec: mla.CacheSpec, heads: int, style: str) -> None:
     q_latent = draw.normal(heads, tokens, spec.latent_dim).transpose(0, 1)
     q_rope = draw.normal(tokens, heads, 128 + spec.rope_dim)[..., 128:]
     rotary, q_scale = mla.Rotary(draw.normal(POSITIONS, spec.rope_dim), style), QUERY_SCALE if spec.is_fp8 else None
-    update_twin.store(want, slots, latent, k_rope, rotary, positions)
-    want_q = update_twin.query(q_latent, q_rope, rotary, positions, q_scale)
-    rotated = [update_twin.rotate(part, rotary, positions).bfloat16() for part in (k_rope[:, None], q_rope)]
+    update_reference.store(want, slots, latent, k_rope, rotary, positions)
+    want_q = update_reference.query(q_latent, q_rope, rotary, positions, q_scale)
+    rotated = [update_reference.rotate(part, rotary, positions).bfloat16() for part in (k_rope[:, None], q_rope)]
 
     q = mla.update_cache(
         got, slots, latent, k_rope, q_latent, q_rope, rotary=rotary, positions=positions, q_scale=q_scale
     )
     mla.update_cache_(got_in_place, slots, latent, k_rope, q_rope, rotary=rotary, positions=positions)
 
-    assert same_bytes(got, want) and same_bytes(got_in_place, want), "an update stored other bytes than its twin"
-    assert torch.equal(q.float(), want_q.to(q.dtype).float()), "the query differs from its twin's"
-    assert all(map(torch.equal, (k_rope[:, None], q_rope), rotated)), "the rotation in place differs from its twin's"
+    assert same_bytes(got, want) and same_bytes(got_in_place, want), "an update stored other bytes than its reference"
+    assert torch.equal(q.float(), want_q.to(q.dtype).float()), "the query differs from its reference's"
+    assert all(map(torch.equal, (k_rope[:, None], q_rope), rotated)), (
+        "the rotation in place differs from its reference's"
+    )
 
 
 def decode(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, shard: tuple[int, int] = (1, 1), **options: Any) -> None:
@@ -155,7 +157,7 @@ def merge(draw: Draw, *, heads: int, width: int, dtype: torch.dtype) -> None:
     lses = (3 * draw.normal(*shape, dtype=torch.float32)).masked_fill(
         empty, draw.choice((-math.inf, math.inf, math.nan))
     )
-    (out, lse), (want, want_lse) = mla.merge(outs, lses), merge_twin.merge(outs, lses.unbind())
+    (out, lse), (want, want_lse) = mla.merge(outs, lses), merge_reference.merge(outs, lses.unbind())
     torch.testing.assert_close(out.float(), want, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
     torch.testing.assert_close(lse, want_lse)
 
@@ -166,8 +168,8 @@ def tables(draw: Draw, *, page_size: int) -> None:
     rows = draw.integers(draw.sample(range(8), requests))
     kv_lens = draw.integers([draw.randint(0, positions) for _ in range(requests)])
     arguments = slot_table, rows, kv_lens, page_size
-    table, want = mla.page_table_from_slots(*arguments), page_table_twin.page_table_from_slots(*arguments)
+    table, want = mla.page_table_from_slots(*arguments), page_table_reference.page_table_from_slots(*arguments)
     live = torch.arange(0, positions, page_size, device=draw.device) < kv_lens[:, None]
-    assert torch.equal(table[live], want[live]), "the page table differs from its twin's"
+    assert torch.equal(table[live], want[live]), "the page table differs from its reference's"
     mask = draw.normal(1 + draw.length(300), draw.randint(1, 64)) > 0
-    assert torch.equal(mla.pack_tree_mask(mask), tree_mask_twin.pack_tree_mask(mask)), "the tree mask differs"
+    assert torch.equal(mla.pack_tree_mask(mask), tree_mask_reference.pack_tree_mask(mask)), "the tree mask differs"

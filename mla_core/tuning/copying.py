@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton
 
-from mla_core.spec import CacheSpec
+from mla_core.formats.spec import CacheSpec
 
 # For each program of `find_pages`, `find_slots` and `pack_rows`.
 TABLE_PAGES, RUN_SLOTS, MASK_TOKENS = 512, 1024, 16

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mla_core.checks import FP8
-from mla_core.devices import Device, Family
-from mla_core.kernels.cuts import VECTOR, CombineConfig
-from mla_core.kernels.hopper.decode.shared import HopperConfig
-from mla_core.kernels.portable.combine_spans import SpansConfig
-from mla_core.kernels.portable.decode import PortableConfig
-from mla_core.kernels.portable.plan import PlanConfig
-from mla_core.kernels.portable.plan_spans import SPANS
-from mla_core.spec import CacheSpec
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.combine.invariant import SpansConfig
+from mla_core.kernels.combine.splits import VECTOR, CombineConfig
+from mla_core.kernels.decode.hopper.shared import HopperConfig
+from mla_core.kernels.decode.portable import PortableConfig
+from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.plan.invariant import SPANS
+from mla_core.runtime.checks import FP8
+from mla_core.runtime.devices import Device, Family
 
 BLOCK_ROWS = (16, 32, 64)
 TERMS = {FP8: 1, torch.bfloat16: 2, torch.float16: 3}

@@ -5,10 +5,10 @@ import math
 
 import triton
 
-from mla_core.devices import Device
-from mla_core.kernels.hopper.prefill.shared import HopperConfig
-from mla_core.kernels.portable.prefill import PortableConfig
-from mla_core.spec import CacheSpec
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.prefill.hopper.shared import HopperConfig
+from mla_core.kernels.prefill.portable import PortableConfig
+from mla_core.runtime.devices import Device
 
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
 MAX_SPLITS = 16

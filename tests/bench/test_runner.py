@@ -6,12 +6,12 @@ import zipfile
 import pytest
 import torch
 
-from mla_core import devices
 from mla_core.bench import decode, decoders, runner, timer
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import LIBRARIES, Peers
 from mla_core.bench.suites import SUITES
 from mla_core.bench.workloads import Shape, parse_traffic
+from mla_core.runtime import devices
 
 CPU = torch.device("cpu")
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from mla_core import CacheSpec
+from mla_core.absorbed.decode import reference_decode
 from mla_core.bench import decoders, workloads
 from mla_core.bench.workloads import Batch, Case, Shape, parse_dtype, parse_shape, parse_traffic
-from mla_core.reference import decode as twin
 
 FP8 = torch.float8_e4m3fn
 
@@ -39,19 +39,19 @@ def test_values_as_people_type_them():
 @pytest.mark.parametrize(
     ("layout", "page_size", "dtype"), [("plain", 5, torch.float16), ("segmented", 64, FP8), ("shuffled", 16, FP8)]
 )
-def test_the_answer_is_the_twins_and_no_request_hides(device, layout, page_size, dtype):
+def test_the_answer_is_the_references_and_no_request_hides(device, layout, page_size, dtype):
     traffic = parse_traffic("12x90")
     batch = Batch(Case(Shape(3, 2), traffic, CacheSpec(page_size, dtype=dtype, layout=layout), dtype), device, 4096)
-    out, _ = twin.decode(batch.q, batch.cache(0), decoders.planner(batch)(), scale=workloads.SCALE)
+    out, _ = reference_decode(batch.q, batch.cache(0), decoders.planner(batch)(), workloads.SCALE)
     assert batch.error(out) < 1e-5
     out[10:12] *= 1.01
     assert batch.error(out) == pytest.approx(0.01, rel=0.01)
 
 
-def test_a_trees_answer_is_the_twins_and_not_a_chains(device):
+def test_a_trees_answer_is_the_references_and_not_a_chains(device):
     case = Case(Shape(2, 64), parse_traffic("2x70-even"), CacheSpec(), torch.bfloat16)
     tree, chain = (Batch(case, device, 256, tree=is_tree) for is_tree in (True, False))
-    out, _ = twin.decode(tree.q, tree.cache(0), decoders.planner(tree)(), scale=workloads.SCALE)
+    out, _ = reference_decode(tree.q, tree.cache(0), decoders.planner(tree)(), workloads.SCALE)
     assert tree.error(out) < 1e-5 and chain.error(out) > 0.1
 
 

@@ -27,7 +27,7 @@ def sharpen(call):
 
 
 def softmax_scale(mla):
-    for user in (mla, importlib.import_module("mla_core.layer")):
+    for user in (mla, importlib.import_module("mla_core.layer.attention")):
         before(user, "decode", sharpen)
 
 
@@ -52,12 +52,12 @@ def swapped_pages(mla):
 
 
 def softmax_scale_in_prefill(mla):
-    before(importlib.import_module("mla_core.extend"), "prefill", sharpen)
+    before(importlib.import_module("mla_core.expanded.extend"), "prefill", sharpen)
 
 
 def causal_mask_in_prefill(mla):
     """Each query gets the mask of the one after it."""
-    user = importlib.import_module("mla_core.extend")
+    user = importlib.import_module("mla_core.expanded.extend")
     prefill = user.prefill
 
     def one_too_many(q, *args, causal=True, **options):

@@ -6,7 +6,7 @@ import random
 import tokenizers
 import transformers
 
-from ci import agreement, checkpoints
+from ci.models import agreement, checkpoints
 
 NAME, QUESTIONS, SHOTS, ANSWER_TOKENS = "numbers", 8, 3, 3
 

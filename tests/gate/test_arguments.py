@@ -11,7 +11,8 @@ import pytest
 pytest.importorskip("pydantic")
 
 from ci import accuracy
-from ci.gate import cases, full, processes
+from ci.engines import processes
+from ci.gate import cases, full
 from ci.gate.results import Failure, Result
 from tests.gate import reports
 

@@ -19,7 +19,8 @@ NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def in_engine(engine, job, log):
-    from ci.gate import engines, processes
+    from ci.engines import processes
+    from ci.gate import engines
 
     os.environ.update(engines.ENGINES[engine].variables)
     context = processes.context(() if engines.ON_GPU else [*engines.ENGINES[engine].preload, "ci.gate.smoke"])
@@ -43,7 +44,7 @@ def fresh(host, tmp_path):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     pytest.importorskip("transformers")
-    from ci import checkpoints
+    from ci.models import checkpoints
 
     return checkpoints.deepseek(tmp_path_factory.mktemp("model"))
 
@@ -53,7 +54,7 @@ def configure(engine, model, backend):
     if engine == "vllm":
         from vllm import EngineArgs
 
-        from ci.vllm_engine import OPTIONS
+        from ci.engines.vllm.engine import OPTIONS
 
         config = EngineArgs(str(model), **OPTIONS | {"attention_backend": backend}).create_engine_config()
         config.attention_config.backend.get_class()
@@ -61,7 +62,7 @@ def configure(engine, model, backend):
         from sglang.srt.plugins import load_plugins
         from sglang.srt.server_args import ServerArgs
 
-        from ci.sglang_engine import OPTIONS
+        from ci.engines.sglang.engine import OPTIONS
 
         load_plugins()
         ServerArgs(model_path=str(model), **OPTIONS | {"attention_backend": backend}).resolve_once()

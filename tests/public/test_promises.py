@@ -11,8 +11,8 @@ import pytest
 import mla_core as mla
 from mla_core import cli
 from mla_core.bench.suites import SUITES
-from mla_core.layouts import LAYOUTS
-from mla_core.spec import FORMATS
+from mla_core.formats.layouts import LAYOUTS
+from mla_core.formats.spec import FORMATS
 from mla_core.testing.features import FEATURES
 from tests.public.calls import make_scene, public, public_names
 

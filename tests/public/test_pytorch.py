@@ -9,8 +9,8 @@ import triton
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import mla_core as mla
-from mla_core import tracing
-from mla_core.checks import FP8
+from mla_core.runtime import compile as tracing
+from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase
 from mla_core.testing.measures import relative_error, same_bits
 from tests.public.calls import CALLS, arguments_of, bytes_of, make_scene, public, tensors_in
@@ -25,7 +25,7 @@ OPS = [name for name in CALLS if name not in SET_UP]
 
 @pytest.fixture(autouse=True)
 def afresh(device, monkeypatch):
-    """An op is opaque to torch, so on a CPU the twins show as much as the interpreter would, and far sooner."""
+    """An op is opaque to torch, so on a CPU the references show as much as the interpreter would, and far sooner."""
     torch.compiler.reset()
     if device.type == "cpu":
         monkeypatch.setenv("MLA_KERNELS", "torch")
@@ -85,7 +85,7 @@ def test_other_batches_share_one_graph(device):
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_the_kernels_get_the_plan_that_a_compiled_build_wrote(batch_invariant, device, monkeypatch):
-    """The twins read no plan."""
+    """The references read no plan."""
     monkeypatch.setenv("MLA_KERNELS", "auto")
     heads = 64 if device.type == "cuda" else 1
     case = DecodeCase(mla.CacheSpec(), heads, [300, 5], 1, device, batch_invariant=batch_invariant)

@@ -4,8 +4,9 @@ import itertools
 import multiprocessing
 from dataclasses import dataclass, field
 
-from ci import agreement, sglang_engine
-from ci.sglang_engine import ON_GPU
+from ci.engines.sglang import engine as sglang_engine
+from ci.engines.sglang.engine import ON_GPU
+from ci.models import agreement
 
 MTP = {
     "speculative_algorithm": "NEXTN",
@@ -20,8 +21,8 @@ EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
 KIMI = {"disable_radix_cache": True, "trust_remote_code": True}
 # The interpreter would take minutes over these prompts. On a CPU, only the server's test runs the kernels.
-TWINS = {} if ON_GPU else {"MLA_KERNELS": "torch"}
-SEGMENTED, SHUFFLED = TWINS | {"MLA_CACHE_LAYOUT": " Segmented "}, TWINS | {"MLA_CACHE_LAYOUT": "shuffled"}
+REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch"}
+SEGMENTED, SHUFFLED = REFERENCE | {"MLA_CACHE_LAYOUT": " Segmented "}, REFERENCE | {"MLA_CACHE_LAYOUT": "shuffled"}
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,21 @@ class Engine:
 
 
 ENGINES = {
-    "plain": Engine("deepseek", {"enable_mixed_chunk": True}, TWINS),
+    "plain": Engine("deepseek", {"enable_mixed_chunk": True}, REFERENCE),
     "segmented-mtp": Engine("mtp", MTP, SEGMENTED | {"MLA_PAGE_SIZE": "16"}),
-    "plain-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 1}, TWINS),
+    "plain-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 1}, REFERENCE),
     "shuffled-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 16}, SHUFFLED),
-    "deterministic": Engine("mtp", {"enable_deterministic_inference": True}, TWINS),
-    "disaggregated": Engine("deepseek", EAGER_PREFILL | {"disaggregation_mode": "decode"}, TWINS),
+    "deterministic": Engine("mtp", {"enable_deterministic_inference": True}, REFERENCE),
+    "disaggregated": Engine("deepseek", EAGER_PREFILL | {"disaggregation_mode": "decode"}, REFERENCE),
     "shuffled-fp8": Engine("scales", FP8 | EAGER_PREFILL | {"page_size": 32, "dtype": "bfloat16"}, SHUFFLED),
-    "fp8-query": Engine("deepseek", FP8 | EAGER_PREFILL | {"page_size": 1}, TWINS | {"MLA_FP8_QUERY": "ON"}),
-    "other-prefill": Engine("deepseek", EAGER_PREFILL | {"prefill_attention_backend": "triton"}, TWINS, brief=True),
+    "fp8-query": Engine("deepseek", FP8 | EAGER_PREFILL | {"page_size": 1}, REFERENCE | {"MLA_FP8_QUERY": "ON"}),
+    "other-prefill": Engine("deepseek", EAGER_PREFILL | {"prefill_attention_backend": "triton"}, REFERENCE, brief=True),
     "host-cache": Engine("deepseek", EAGER_PREFILL | HOST_CACHE),
     "kimi": Engine("kimi", KIMI, SEGMENTED),
-    "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | {"language_model_only": True}, TWINS),
+    "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | {"language_model_only": True}, REFERENCE),
     "kimi-k25": Engine("deepseek-k25", EAGER_PREFILL | {"enable_multimodal": False}, SHUFFLED),
     "two-ranks": Engine("12-heads", {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": 3}, SEGMENTED),
-    "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, TWINS),
+    "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
     "idle-rank-tree": Engine("mtp", TREE | TWO_ATTENTION_RANKS | {"page_size": 2}, SEGMENTED),
     "two-stages": Engine("glm", {"pp_size": 2}, SHUFFLED),
 }

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ci import checkpoints
-from ci.sglang_engine import ON_GPU
+from ci.engines.sglang.engine import ON_GPU
+from ci.models import checkpoints
 
 EXPERTS = 8
 # SGLang's draft layer always has experts, and on a GPU its fused norm needs more than 256 columns.

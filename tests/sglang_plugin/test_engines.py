@@ -10,8 +10,9 @@ import torch
 
 pytest.importorskip("transformers")
 
-from ci import agreement, sglang_engine
-from ci.sglang_engine import ON_GPU
+from ci.engines.sglang import engine as sglang_engine
+from ci.engines.sglang.engine import ON_GPU
+from ci.models import agreement
 from tests.sglang_plugin import engines
 from tests.sglang_plugin.engines import ENGINES
 from tests.vllm_plugin.test_engines import with_fp8_keys

@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from ci import sglang_engine
+from ci.engines.sglang import engine as sglang_engine
 from tests.sglang_plugin.engines import FP8, MTP, TREE
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,8 @@ pytest.importorskip("requests")
 
 import requests
 
-from ci import agreement, sglang_engine
+from ci.engines.sglang import engine as sglang_engine
+from ci.models import agreement
 
 pytestmark = pytest.mark.slow
 

@@ -23,7 +23,7 @@ SEEDS = -(-5000 // len(TRIALS))
 
 
 @pytest.mark.parametrize(("trial", "family"), TRIALS)
-def test_matches_the_twin(trial, family, device, monkeypatch):
+def test_matches_the_reference(trial, family, device, monkeypatch):
     monkeypatch.setenv("MLA_KERNELS", family)
     first, failures = SEEDS * [case.values[:2] for case in TRIALS].index((trial, family)), []
     for seed in range(first, first + SEEDS):

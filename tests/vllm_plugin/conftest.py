@@ -10,7 +10,7 @@ def pool():
     """Two engines at a time fill two cores; a GPU machine starts them all at once."""
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("needs vLLM; `make test-engines` installs it")
-    from ci import vllm_engine
+    from ci.engines.vllm import engine as vllm_engine
 
     before = dict(os.environ)
     with vllm_engine.processes(min(len(os.sched_getaffinity(0)), 16 if vllm_engine.ON_GPU else 4)) as pool:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ci import agreement, vllm_engine
-from ci.vllm_engine import ON_GPU
+from ci.engines.vllm import engine as vllm_engine
+from ci.engines.vllm.engine import ON_GPU
+from ci.models import agreement
 from tests.vllm_plugin import drafts, models
 
 
@@ -40,28 +41,28 @@ LONG = {"max_model_len": 4096, "max_num_seqs": 16}
 MICRO_BATCHES = {"enable_dbo": True, "dbo_decode_token_threshold": 2, "dbo_prefill_token_threshold": 2}
 TWO_RANKS = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
 if torch.cuda.device_count() == 1:
-    TWO_RANKS |= {"worker_cls": "ci.vllm_worker.SharingWorker", "enforce_eager": True}
+    TWO_RANKS |= {"worker_cls": "ci.engines.vllm.worker.SharingWorker", "enforce_eager": True}
 IN_PROCESS = {"distributed_executor_backend": "uni"}
 TWO_SHARDS = TWO_RANKS | {"decode_context_parallel_size": 2}
 
 # The interpreter takes minutes, so on a CPU only one engine for each layout runs the kernels.
-TWINS = {} if ON_GPU else {"MLA_KERNELS": "torch", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-FP8_QUERY = TWINS | {"MLA_FP8_QUERY": "ON"}
-INVARIANT = TWINS | {"VLLM_BATCH_INVARIANT": "1"}
+REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+FP8_QUERY = REFERENCE | {"MLA_FP8_QUERY": "ON"}
+INVARIANT = REFERENCE | {"VLLM_BATCH_INVARIANT": "1"}
 BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # What vLLM puts in place of torch.compile for some invariant models.
 CROWDS = ("crowds",) * ON_GPU
 
 ENGINES = {
     "context-parallel-fp8": Engine("mtp-scales", TWO_SHARDS | OUR_PREFILL, FP8_QUERY),
-    "context-parallel": Engine("mtp", TWO_SHARDS | {"cp_kv_cache_interleave_size": 8}, TWINS),
-    "micro-batches": Engine("12-heads", TWO_RANKS | MICRO_BATCHES, TWINS, ("micro-batches",)),
+    "context-parallel": Engine("mtp", TWO_SHARDS | {"cp_kv_cache_interleave_size": 8}, REFERENCE),
+    "micro-batches": Engine("12-heads", TWO_RANKS | MICRO_BATCHES, REFERENCE, ("micro-batches",)),
     "plain": Engine("deepseek", LAZY_CACHE, extras=("draft block", *CROWDS)),
     "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
     "ragged-mtp": Engine("mtp", OUR_PREFILL | RAGGED),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
     "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, FP8_QUERY),
     "huge-pages-unfused": Engine(
-        "12-heads", {"block_size": 10000} | compilation(pass_config={"fuse_attn_quant": True}), TWINS
+        "12-heads", {"block_size": 10000} | compilation(pass_config={"fuse_attn_quant": True}), REFERENCE
     ),
     "invariant": Engine("12-heads", LONG, INVARIANT, CROWDS),
     "invariant-fp8-mtp": Engine(
@@ -73,9 +74,9 @@ ENGINES = {
     "dspark": Engine("deepseek", extras=("dspark",)),
     "kimi": Engine("kimi-linear", OUR_PREFILL),
     "kimi-k3": Engine("kimi-linear", {"language_model_only": True}, extras=("k3",)),
-    "connector": Engine("12-heads", {"enable_prefix_caching": False}, TWINS, ("connector",)),
+    "connector": Engine("12-heads", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
     "offload": Engine("12-heads", {"kv_offloading_size": 1 / 32, "num_gpu_blocks_override": 16}, extras=("offload",)),
-    "data-parallel": Engine("12-heads", IN_PROCESS, TWINS, ("data-parallel",)),
+    "data-parallel": Engine("12-heads", IN_PROCESS, REFERENCE, ("data-parallel",)),
 }
 
 
@@ -135,7 +136,9 @@ def exercise(engine, model, folder, outcome, cleanup):
 
         variants = cleanup.enter_context(record_variants())
 
-    probe = "ci.vllm_scaled_probe.Probe" if engine.checkpoint in models.UNSCALED else "ci.vllm_probe.Probe"
+    probe = (
+        "ci.engines.vllm.scaled_probe.Probe" if engine.checkpoint in models.UNSCALED else "ci.engines.vllm.probe.Probe"
+    )
     llm = vllm_engine.start(model, worker_extension_cls=probe, **options)
     cleanup.callback(llm.llm_engine.engine_core.shutdown)
     for rank in multiprocessing.active_children():  # vLLM would wait ten seconds for each to end.
@@ -207,7 +210,7 @@ def alone_and_in_crowds(llm):
 
 def audit_draft_blocks():
     """The tensor keeps the largest `draft_block_errors` of a drafter's layers. Graphs hold the audit too."""
-    from ci.vllm_probe import draft_block_errors
+    from ci.engines.vllm.probe import draft_block_errors
     from mla_vllm.backend.attention import Impl
 
     attend, worst = Impl.forward_mqa, torch.zeros(2, device="cuda" if ON_GPU else "cpu")

@@ -6,7 +6,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from ci import checkpoints
+from ci.models import checkpoints
 
 HIDDEN = checkpoints.SIZES["hidden_size"]
 

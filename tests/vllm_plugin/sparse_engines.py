@@ -1,10 +1,11 @@
 """The sparse engines under test and what is done with each."""
 
-from ci import checkpoints, selection, vllm_engine
-from ci.vllm_engine import ON_GPU
-from ci.vllm_probe import Probe
+from ci.engines.vllm import engine as vllm_engine
+from ci.engines.vllm.engine import ON_GPU
+from ci.engines.vllm.probe import Probe
+from ci.models import checkpoints, sparse_weights
 from tests.vllm_plugin import drafts
-from tests.vllm_plugin.engines import LAZY_CACHE, OUR_PREFILL, TWINS, Engine, Outcome, overlook_other_engines
+from tests.vllm_plugin.engines import LAZY_CACHE, OUR_PREFILL, REFERENCE, Engine, Outcome, overlook_other_engines
 from tests.vllm_plugin.models import MTP
 
 CHECKPOINTS = {
@@ -24,9 +25,9 @@ RAGGED_AND_SHARED = MTP | {"enable_adaptive_verification": True, "index_share_fo
 SHARED_PREFILLS = {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q_min_tokens": 64}}
 
 ENGINES = {
-    "padded-mtp": Engine("v3.2-mtp", DRAFTS, TWINS | PADDED),
+    "padded-mtp": Engine("v3.2-mtp", DRAFTS, REFERENCE | PADDED),
     "glm-packed": Engine("glm-5", {"kv_cache_dtype": "fp8_ds_mla"}, PADDED),
-    "two-ranks": Engine("glm-5", SHARED_PREFILLS, TWINS),
+    "two-ranks": Engine("glm-5", SHARED_PREFILLS, REFERENCE),
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
     "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}),
@@ -85,7 +86,7 @@ def run(engine, model, folder):
     ask("note_heads")
     lengths = ask("ration_drafts") if engine.options.get("speculative_config") == RAGGED_AND_SHARED else []
     compiled = ask("compiled_kernels")
-    batches = selection.batches(llm.model_config.get_vocab_size())
+    batches = sparse_weights.batches(llm.model_config.get_vocab_size())
     completions = [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
     outcome = Outcome(ask("describe"), completions, compiled, ask("compiled_kernels") - compiled)
     outcome.replayed_lengths = lengths

@@ -5,7 +5,7 @@ import pytest
 
 @pytest.mark.parametrize("name", ["deepseek", "mtp"])
 def test_one_wrong_key_shows_in_the_answers(name, checkpoint):
-    from ci import agreement
+    from ci.models import agreement
 
     reference, faulty = (agreement.load_reference(checkpoint(name)) for _ in range(2))
 

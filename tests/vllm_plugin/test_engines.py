@@ -7,8 +7,8 @@ import torch
 
 pytest.importorskip("transformers")
 
-from ci import agreement, checkpoints
-from ci.vllm_engine import ON_GPU
+from ci.engines.vllm.engine import ON_GPU
+from ci.models import agreement, checkpoints
 from tests.vllm_plugin import drafts, engines, models
 from tests.vllm_plugin.engines import ENGINES
 

@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from ci import vllm_engine
+from ci.engines.vllm import engine as vllm_engine
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def reasons_for_what_needs_gpus(model, log):
     config.model_config._architecture = architecture
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     os.environ["MLA_KERNELS"] = "torch"
-    found["twins"] = reasons()
+    found["references"] = reasons()
     os.environ.update(SEGMENTED, MLA_KERNELS="auto")
     found["compile pass"] = reasons()
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
@@ -90,7 +90,7 @@ def reasons_for_what_needs_gpus(model, log):
 def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
     assert pool.submit(reasons_for_what_needs_gpus, checkpoint("deepseek"), tmp_path / "log").result() == {
         "plain": [],
-        "twins": ["MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"],
+        "references": ["MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"],
         "use_pcp": ["PCP not supported: drop --prefill-context-parallel-size"],
         "use_sparse": ["sparse not supported: use --attention-backend MLA_CORE_SPARSE"],
         "has_sliding_window": [

@@ -7,15 +7,15 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from ci import vllm_engine
+from ci.engines.vllm import engine as vllm_engine
 from tests.vllm_plugin import engines, models
 
 pytestmark = pytest.mark.slow
 
 
 def describe(model, log):
-    vllm_engine.enter(log, engines.TWINS)
-    options = models.OPTIONS["scales"] | {"enforce_eager": True, "worker_extension_cls": "ci.vllm_probe.Probe"}
+    vllm_engine.enter(log, engines.REFERENCE)
+    options = models.OPTIONS["scales"] | {"enforce_eager": True, "worker_extension_cls": "ci.engines.vllm.probe.Probe"}
     return vllm_engine.start(model, **options).collective_rpc("describe")[0]
 
 

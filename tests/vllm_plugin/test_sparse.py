@@ -1,12 +1,12 @@
-"""Sparse models in the real engine against transformers. On a CPU, `ci/vllm_cpu` lends the indexer its kernels."""
+"""Sparse models in the real engine against transformers. On a CPU, our CPU platform lends the indexer its kernels."""
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
-from ci import agreement, selection
-from ci.vllm_engine import ON_GPU
+from ci.engines.vllm.engine import ON_GPU
+from ci.models import agreement, sparse_weights
 from tests.vllm_plugin import drafts, sparse_engines
 from tests.vllm_plugin.sparse_engines import CHECKPOINTS, ENGINES
 
@@ -118,7 +118,7 @@ def test_graphs_replay_the_hopper_kernel(name, outcome):
 @pytest.mark.parametrize("model", ["v3.2", "glm-5"])
 def test_the_choice_of_keys_matters_and_the_cut_does_not(model, models):
     reference = agreement.load_reference(models[model])
-    completions = [agreement.Completion(selection.batches(512)[0][1], list(range(2, 18)), [], 0)]
+    completions = [agreement.Completion(sparse_weights.batches(512)[0][1], list(range(2, 18)), [], 0)]
     answers = agreement.replay(reference, completions)
 
     def gap(top_k):
@@ -126,5 +126,5 @@ def test_the_choice_of_keys_matters_and_the_cut_does_not(model, models):
             indexer.index_topk = top_k
         return agreement.compare(reference, answers).gap
 
-    assert gap(selection.TOP_K - 32) < 1e-6
+    assert gap(sparse_weights.TOP_K - 32) < 1e-6
     assert gap(512) > 0.2

@@ -5,8 +5,9 @@ import torch
 
 pytest.importorskip("transformers")
 
-from ci import checkpoints, selection, vllm_engine
-from ci.vllm_engine import ON_GPU
+from ci.engines.vllm import engine as vllm_engine
+from ci.engines.vllm.engine import ON_GPU
+from ci.models import checkpoints, sparse_weights
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +65,7 @@ def make_layer(config, name, padding):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     with torch.device(DEVICE), set_default_torch_dtype(DTYPE):
-        positions = torch.full((sum(QUERY_LENS) + 1, selection.TOP_K), -1, dtype=torch.int32)
+        positions = torch.full((sum(QUERY_LENS) + 1, sparse_weights.TOP_K), -1, dtype=torch.int32)
         sizes = HEADS, SCALE, 128, 64, 128, 128, 512, ColumnParallelLinear(512, HEADS * 256, bias=False)
         layer = MLAAttention(
             *sizes, cache_config=config.cache_config, prefix=name, use_sparse=True, topk_indices_buffer=positions
@@ -98,8 +99,8 @@ def attend(config, layer):
 
     cache, expected = impl.cache(layer.kv_cache, layer._k_scale), []
     for token, request in enumerate(torch.repeat_interleave(torch.tensor(QUERY_LENS))):
-        chosen = torch.randperm(KV_LENS[request])[: selection.TOP_K]
-        impl.topk_indices_buffer[token, torch.randperm(selection.TOP_K)[: len(chosen)]] = chosen.int().to(DEVICE)
+        chosen = torch.randperm(KV_LENS[request])[: sparse_weights.TOP_K]
+        impl.topk_indices_buffer[token, torch.randperm(sparse_weights.TOP_K)[: len(chosen)]] = chosen.int().to(DEVICE)
         keys = torch.cat(cache.read(slots[request][chosen].to(DEVICE), torch.float32), 1)
         expected.append((q[token].float() @ keys.T * SCALE).softmax(-1) @ keys[:, :512])
 

@@ -7,7 +7,8 @@ import torch
 
 pytest.importorskip("transformers")
 
-from ci import checkpoints, vllm_engine
+from ci.engines.vllm import engine as vllm_engine
+from ci.models import checkpoints
 from tests.vllm_plugin import sparse_engines
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Starts, probes and times the real engines."""

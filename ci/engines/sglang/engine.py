@@ -1,0 +1,142 @@
+"""Starts the real SGLang, each engine in a process of its own: on the GPU if there is one, else in the interpreter."""
+
+import functools
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ci.models import agreement
+
+ON_GPU = torch.cuda.is_available()
+JOB_SECONDS = 900.0
+PRELOAD = ["sglang.srt.entrypoints.engine", "sglang.srt.models.deepseek_v2", __name__]
+
+VARIABLES = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
+if not ON_GPU:
+    VARIABLES |= {
+        "SGLANG_PLATFORM": "mla_sglang_cpu",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Allows two ranks on one NUMA node; nothing here binds them.
+        "TRITON_INTERPRET": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+
+OPTIONS: dict[str, Any] = {
+    "attention_backend": "mla_core",
+    "skip_tokenizer_init": True,
+    "context_length": 512,
+    "max_running_requests": 4,
+    "chunked_prefill_size": agreement.STEP_TOKENS,
+    "max_total_tokens": 2048,  # A fixed cache lets several engines share a GPU.
+    "grammar_backend": "none",
+    "sampling_backend": "pytorch",
+    "log_level": "info",
+} | (
+    {
+        "dtype": "bfloat16",
+        "mem_fraction_static": 0.7,
+        "cuda_graph_bs_decode": [1, 4],  # Most batches are padded.
+        "cuda_graph_bs_prefill": [64, agreement.STEP_TOKENS],
+    }
+    if ON_GPU
+    else {"device": "cpu", "dtype": "float32", "disable_overlap_schedule": True}
+)
+
+
+def in_process(job: Callable[[], Any], folder: Path, variables: Mapping[str, str]) -> Any:
+    """Returns or raises what `job` does, and leaves its output in `folder / "log"`.
+
+    A worker that fails kills its parent, so a pool will not do. Without a GPU, jobs are forks of a process that has
+    imported SGLang, which is slow to do. That process reads `VARIABLES`, so set them first.
+    """
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    context: Any = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+    process = context.Process(target=_enter, args=(job, folder, variables))
+    process.start()
+    process.join(JOB_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if not (folder / "result").exists():
+        raise RuntimeError(f"the engine died:\n{(folder / 'log').read_text(errors='replace')[-6000:]}")
+    result = pickle.loads((folder / "result").read_bytes())
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def enter(log: Path, variables: Mapping[str, str]) -> None:
+    """A job's first call: sends the process's output to `log`, and sets its environment."""
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ.update(variables)
+    if not ON_GPU:  # SGLang would spawn its workers, and each would import it again.
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda method, force=False: None
+
+
+def _enter(job: Callable[[], Any], folder: Path, variables: Mapping[str, str]) -> None:
+    os.setsid()
+    enter(folder / "log", variables)
+    try:
+        result = job()
+    except (ValueError, ImportError) as refusal:
+        result = refusal
+    except Exception:
+        result = RuntimeError(traceback.format_exc())
+    (folder / "result").write_bytes(pickle.dumps(result))
+    os._exit(0)  # The engine's own shutdown is slow, and the caller ends its workers.
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(model: Path | str, events: Path | None = None, **options: Any) -> Any:
+    """With `events`, the workers list there what they do."""
+    from sglang.srt.entrypoints.engine import Engine
+
+    if events:
+        from ci.engines.sglang import probe as sglang_probe
+
+        Engine.run_scheduler_process_func = staticmethod(functools.partial(sglang_probe.run_scheduler, events))
+    return Engine(model_path=str(model), **OPTIONS | {"port": free_port(), "nccl_port": free_port()} | options)
+
+
+def request(prompts: list[list[int]], new_tokens: int = agreement.NEW_TOKENS) -> dict[str, Any]:
+    """For `Engine.generate`, and for the server's /generate."""
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    return {
+        "input_ids": prompts,
+        "sampling_params": sampling,
+        "return_logprob": True,
+        "top_logprobs_num": agreement.TOP_TOKENS,
+    }
+
+
+def completion(prompt: list[int], answer: dict[str, Any]) -> agreement.Completion:
+    info = answer["meta_info"]
+    tokens = [token for _, token, _ in info["output_token_logprobs"]]
+    logprobs = [{token: value for value, token, _ in top} for top in info["output_top_logprobs"]]
+    return agreement.Completion(prompt, tokens, logprobs, info["cached_tokens"])
+
+
+def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:
+    return list(map(completion, prompts, llm.generate(**request(prompts))))

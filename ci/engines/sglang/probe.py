@@ -1,0 +1,132 @@
+"""Runs inside SGLang's workers and lists what they do, so that a test can tell which paths it met."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
+from sglang.srt.managers import scheduler
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+from sglang.srt.plugins.hook_registry import HookRegistry
+from triton.runtime.autotuner import Autotuner
+
+import mla_sglang
+from ci.engines.sglang.wire import LoopbackWire
+
+
+def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
+    @functools.cache
+    def note(event: str) -> None:
+        with events.open("a") as file:
+            print(event, file=file)
+
+    def watch(owner: Any, method: str, describe: Callable[..., list[str]]) -> None:
+        original = getattr(owner, method)
+
+        def watched(*args: Any, **options: Any) -> Any:
+            for event in describe(*args, **options):
+                note(event)
+            return original(*args, **options)
+
+        setattr(owner, method, watched)
+
+    def once_up(worker: Any) -> list[str]:
+        for graphs in (PrefillCudaGraphRunner, DecodeCudaGraphRunner, *DecodeCudaGraphRunner.__subclasses__()):
+            watch(graphs, "execute", lambda runner, *_, **__: [f"replay {type(runner).__name__}"])
+        modules = [f"module {name}" for name in sys.modules if name.startswith(("mla_core", "mla_sglang."))]
+        return [*modules, *(f"hook {name}" for name in HookRegistry._patched)]
+
+    @functools.cache
+    def watch_backend() -> list[str]:
+        """From the first backend on, since a graph's replay runs none of these."""
+        from mla_sglang.backend import attention
+
+        _expand_sooner(attention)
+        watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
+        watch(attention.Backend, "forward_decode", _alignment)
+        watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
+        watch(attention.Backend, "prepare_prefill_qkv", _padding)
+        watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
+        watch(attention.Backend, "cache", _settings)
+        watch(attention.Backend, "cache", _row_access)
+        watch(attention.Backend, "_move", lambda *_: ["moved keys"])
+        watch(attention.mla.MetadataBuilder, "__init__", _builder_options)
+        watch(attention.mla.MetadataBuilder, "build", _build_options)
+        return []
+
+    mooncake_transfer_engine.MooncakeTransferEngine = LoopbackWire
+    watch(LoopbackWire, "batch_transfer_sync", lambda *_, **__: ["sent pages"])
+    watch(Autotuner, "run", _keep_one_config)
+    watch(mla_sglang, "_check_version", watch_backend)  # The last call before the plugin imports its backend.
+    watch(ModelRunner, "forward", lambda _, batch, *__, **___: [f"mode {batch.forward_mode.name}"])
+    watch(scheduler.Scheduler, "run_event_loop", once_up)
+    watch(scheduler.Scheduler, "event_loop_overlap", lambda worker: ["overlap scheduler"])
+    scheduler.run_scheduler_process(*args, **options)
+
+
+def _keep_one_config(kernel: Any, *args: Any, **options: Any) -> list[str]:
+    """Tuning SGLang's own kernels takes minutes on a GPU, and fails without one."""
+    kernel.configs = [min(kernel.configs, key=lambda config: config.num_warps != 4)]
+    return []
+
+
+def _expand_sooner(attention: Any) -> None:
+    """Moves the break-evens down to where short prompts fall on both sides of them."""
+    attention.mla.decode_is_cheaper = lambda spec, query_len, prefix_len, **sizes: query_len < 100
+    attention.GRAPH_WORK = 16 * 128 * 128
+
+
+def _path(name: str, backend: Any) -> list[str]:
+    lens = backend.forward_metadata.host_lens
+    return [f"{name} {'decode' if lens is None else 'extend' if any(lens[1]) else 'prefill'}"]
+
+
+def _padding(backend: Any, q: Any, **options: Any) -> list[str]:
+    return ["padded expansion"] * (len(q) > sum(backend.forward_metadata.host_lens[0]))
+
+
+def _builder_options(*args: Any, batch_invariant: bool = False) -> list[str]:
+    return ["invariant plan" if batch_invariant else "balanced plan"]
+
+
+def _build_options(*args: Any, causal: bool = True, tree_mask: Any = None, **options: Any) -> list[str]:
+    return ["shared trunk"] * (not causal) + ["tree mask"] * (tree_mask is not None)
+
+
+def _alignment(backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *args: Any, **options: Any) -> list[str]:
+    """A request's last query must see a key for each position, its own last. A drafter that errs only loses drafts."""
+    if q.is_cuda:  # A graph cannot look.
+        return []
+    *trunks, keys = backend.forward_metadata.parts
+    last, end, page_size = keys.query_starts[1:].long() - 1, keys.kv_lens - 1, backend.spec.page_size
+    seen = keys.kv_lens + sum(trunk.kv_lens.repeat_interleave(backend.branches) for trunk in trunks)
+    if keys.tree_mask is not None:
+        seen -= seen.new_tensor([keys.max_query_len - word.bit_count() for word in keys.tree_mask[last].tolist()])
+    slots = keys.page_table.gather(1, end[:, None] // page_size)[:, 0] * page_size + end % page_size
+    aligned = (batch.positions[last] + 1 == seen) & (batch.out_cache_loc[last] == slots)
+    return [] if aligned[batch.out_cache_loc[last] != 0].all() else ["misaligned keys"]
+
+
+def _row_access(backend: Any, layer: Any) -> list[str]:
+    """Reads no row, as a reader that start-up had missed would try to."""
+    if backend.spec.layout != "plain":
+        try:
+            backend.token_to_kv_pool.get_cpu_copy([])
+        except RuntimeError as error:
+            return ["rows refused"] * ("as plain rows" in str(error))
+    return []
+
+
+def _settings(backend: Any, layer: Any) -> list[str]:
+    spec = backend.spec
+    scaled = layer.k_scale_float not in (None, 1.0)
+    return [
+        f"{spec.layout} pages of {spec.page_size}",
+        f"{backend.heads} heads",
+        *["scaled FP8 cache" if scaled else "FP8 cache"] * spec.is_fp8,
+        *["FP8 query"] * (backend.q_scale is not None),
+    ]

@@ -1,0 +1,102 @@
+"""Starts the real vLLM, each engine in a process of its own: on the GPU if there is one, else in the interpreter."""
+
+import multiprocessing
+import os
+import traceback
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ci.models import agreement
+
+ON_GPU = torch.cuda.is_available()
+ARCHITECTURES = ["DeepseekV3ForCausalLM", "DeepSeekMTPModel"]
+PRELOAD = ["mla_vllm_cpu.worker", "vllm.entrypoints.llm", __name__]
+
+VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "OMP_NUM_THREADS": "1",
+} | ({} if ON_GPU else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
+
+OPTIONS: dict[str, Any] = {
+    "attention_backend": "MLA_CORE",
+    "skip_tokenizer_init": True,
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": agreement.STEP_TOKENS,
+    "kernel_config": {"enable_jit_warmup": False},  # It compiles vLLM's samplers, most of them in vain.
+    # A fixed cache lets several engines share a GPU.
+    "kv_cache_memory_bytes": 256 << 20,
+    "gpu_memory_utilization": 0.05,
+} | (
+    {"dtype": "bfloat16"}
+    if ON_GPU
+    else {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+    }
+)
+
+
+def processes(count: int) -> ProcessPoolExecutor:
+    """A new process for each job. Without a GPU they are forks of one that has imported vLLM, which is slow to do."""
+    os.environ.update(VARIABLES)
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+    return ProcessPoolExecutor(count, mp_context=context, max_tasks_per_child=1)
+
+
+def enter(log: Path, variables: Mapping[str, str]) -> None:
+    """A job's first call: sends the process's output to `log`, and sets its environment."""
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ.update(variables)
+    load_classes(*ARCHITECTURES)
+
+
+def load_classes(*architectures: str) -> None:
+    """Else vLLM starts a process to inspect each."""
+    from vllm import ModelRegistry
+
+    for name in architectures:
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def start(model: Path | str, **options: Any) -> Any:
+    from vllm import LLM, plugins
+
+    if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
+        plugins.load_general_plugins()
+    try:
+        return LLM(str(model), **OPTIONS | options)
+    except Exception as error:
+        traceback.print_exc()
+        if isinstance(error, ValueError):  # Those from pydantic cannot be sent to another process.
+            raise ValueError(str(error)) from error
+        raise
+
+
+def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(
+        temperature=0, max_tokens=agreement.NEW_TOKENS, logprobs=agreement.TOP_TOKENS, ignore_eos=True, detokenize=False
+    )
+    completions = []
+    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False):
+        answer = result.outputs[0]
+        logprobs = [{token: entry.logprob for token, entry in top.items()} for top in answer.logprobs]
+        completions.append(
+            agreement.Completion(result.prompt_token_ids, list(answer.token_ids), logprobs, result.num_cached_tokens)
+        )
+    return completions

@@ -1,0 +1,1 @@
+"""Installs the project as a user would, and runs it there."""

@@ -1,0 +1,121 @@
+"""Absorbed attention over each request's cached keys."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+from typing import Literal, overload
+
+import torch
+
+from mla_core.absorbed import bind
+from mla_core.absorbed.bind import Queries, Result
+from mla_core.absorbed.plan import Step
+from mla_core.absorbed.planner import check_sizes
+from mla_core.absorbed.shard import local_lengths
+from mla_core.cache.kv_cache import KVCache
+from mla_core.formats.spec import CacheSpec
+from mla_core.reference import decode as reference
+from mla_core.runtime import checks, devices
+from mla_core.runtime.checks import Scale
+from mla_core.runtime.compile import opaque
+from mla_core.tuning import decode as tuning
+
+
+@overload
+def decode(
+    q: Queries,
+    cache: KVCache,
+    step: Step,
+    *,
+    scale: float,
+    q_scale: Scale | None = None,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> torch.Tensor: ...
+@overload
+def decode(
+    q: Queries,
+    cache: KVCache,
+    step: Step,
+    *,
+    scale: float,
+    q_scale: Scale | None = None,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+@opaque(bind.empty_result, writes=("workspace",))
+def decode(
+    q: Queries,
+    cache: KVCache,
+    step: Step,
+    *,
+    scale: float,
+    q_scale: Scale | None = None,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> Result:
+    """`softmax(scale * q @ keys.T) @ latents` for each query token and head, over its request's cached keys.
+
+    `q` is `[T, H, R + E]`, or the pair of `[T, H, R]` and `[T, H, E]`; an FP8 `q` holds `query / q_scale`. The result
+    is `[T, H, R]` in the dtype of `out`, or else of `q` (bfloat16 for FP8). `return_lse` adds the natural-log LSE,
+    `[T, H]` in float32. A row that sees no key, or belongs to no request, is 0 with LSE -inf.
+
+    `workspace` is a contiguous tensor of at least `workspace_bytes`; without it, torch's allocator provides one.
+    """
+    check_step(cache, step)
+    builder = step.builder
+    call = bind.check_call(q, cache, builder, scale, q_scale, out, workspace, return_lse)
+    if checks.values_wanted(cache.device):
+        check_values(cache, step, call.out.shape[0])
+    if builder.family == "torch":
+        return bind.run_reference(call, lambda real: reference_decode(real, cache, step, scale))
+    lookup = bind.Lookup(step.page_table, step.max_query_len, step.mode, tree=step.tree_mask)
+    return bind.run_kernels(call, builder, lookup)
+
+
+def workspace_bytes(
+    spec: CacheSpec,
+    heads: int,
+    max_requests: int,
+    max_tokens: int,
+    device: torch.device | str = "cuda",
+    *,
+    batch_invariant: bool = False,
+) -> int:
+    """The most scratch that `decode` needs with a `MetadataBuilder` of these arguments, at any context length.
+
+    Without `batch_invariant`, it is also what `sparse_attention` needs.
+    """
+    check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
+    gpu = devices.describe(devices.resolve(device))
+    rows = tuning.partial_rows(tuning.plan_config(spec, gpu, devices.family(gpu)), heads, max_tokens, batch_invariant)
+    return bind.scratch_bytes(rows, spec.latent_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
+
+
+def reference_decode(q: torch.Tensor, cache: KVCache, step: Step, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """`reference.decode` on the inputs of `step`."""
+    inputs = step.page_table, step.kv_lens, step.query_starts, step.max_query_len
+    mask = {"causal": step.causal, "tree_mask": step.tree_mask, "shard": astuple(step.shard)}
+    return reference.decode(q, cache, *inputs, scale=scale, **mask)  # type: ignore[arg-type]
+
+
+def check_step(cache: KVCache, step: Step) -> None:
+    checks.instance("cache", cache, KVCache)
+    checks.instance("step", step, Step)
+    builder = step.builder
+    if builder.spec is not cache.spec and builder.spec != cache.spec:
+        raise ValueError(f"step was built for {builder.spec}; the cache is {cache.spec}")
+    if builder.device != cache.device:
+        raise ValueError(f"step was built on {builder.device}; the cache is on {cache.device}")
+    if builder.planned not in (step.identity, None) or builder.planned_query_len > step.max_query_len:
+        raise ValueError("step is out of date: its builder has since planned a step from other tensors or options")
+
+
+def check_values(cache: KVCache, step: Step, tokens: int) -> None:
+    first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
+    live = first_key < local_lengths(step.kv_lens, step.shard)[:, None]
+    checks.within("page_table", step.page_table[live], 0, len(cache.storage) - 1)
+    checks.within("query_starts (bounded by q's tokens)", step.query_starts, 0, tokens)

@@ -1,0 +1,143 @@
+"""A step's plan: built once on the device, used by every layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from mla_core.absorbed.planner import Planner, check_sizes
+from mla_core.absorbed.shard import WHOLE, Shard, local_lengths
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.common.pieces import Mode
+from mla_core.kernels.plan.requests import ALL, CAUSAL, TREE, Requests
+from mla_core.runtime import checks, devices
+from mla_core.runtime.checks import MAX_LENGTH
+from mla_core.runtime.compile import opaque
+
+MAX_TREE_TOKENS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What `MetadataBuilder.build` returns. It refers to its inputs, and lasts until the builder's next `build`."""
+
+    builder: MetadataBuilder
+    page_table: torch.Tensor
+    kv_lens: torch.Tensor
+    query_starts: torch.Tensor
+    max_query_len: int
+    causal: bool
+    tree_mask: torch.Tensor | None
+    shard: Shard
+
+    @cached_property
+    def mode(self) -> Mode:
+        return Mode(self.shard.world, self.shard.interleave, self.builder.batch_invariant)
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Steps that agree in this can use one another's plan."""
+        addresses = self.page_table.data_ptr(), self.kv_lens.data_ptr(), self.query_starts.data_ptr()
+        return *addresses, self.page_table.shape, self.causal, self.tree_mask is None, self.shard
+
+
+class MetadataBuilder(Planner):
+    """Holds one plan, in a buffer that never moves, and no scratch.
+
+    `heads` is the query's head count as `decode` will get it. `max_requests` and `max_tokens` bound a
+    step's requests and query tokens, padding included. With `batch_invariant`, the bits of a row depend only on its
+    own query and keys.
+    """
+
+    # The `identity` of the latest step. A compiled graph may move tensors, so None stands for any.
+    planned: tuple[object, ...] | None = None
+    planned_query_len = 0
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        heads: int,
+        max_requests: int,
+        max_tokens: int,
+        device: torch.device | str = "cuda",
+        *,
+        batch_invariant: bool = False,
+    ) -> None:
+        check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
+        super().__init__(spec, heads, max_requests, max_tokens, devices.resolve(device), batch_invariant)
+        self.plan.zero_()  # A `build` that is captured has not run yet.
+        if batch_invariant:
+            self.span_counts.zero_()  # Tokens beyond `max_query_len` get none, and must not send the merge astray.
+        self._state = tuple(vars(self))  # See `tracing`.
+        self.planned = ()
+
+    def _traced_step(self, causal: bool = True, tree_mask: Any = None, shard: Any = None, **inputs: Any) -> Step:
+        self.planned, self.planned_query_len = None, 0
+        return Step(self, causal=causal, tree_mask=tree_mask, shard=WHOLE if shard is None else shard, **inputs)
+
+    @opaque(_traced_step, writes=("plan", "span_counts"))
+    def build(
+        self,
+        page_table: torch.Tensor,
+        kv_lens: torch.Tensor,
+        query_starts: torch.Tensor,
+        max_query_len: int,
+        *,
+        causal: bool = True,
+        tree_mask: torch.Tensor | None = None,
+        shard: Shard | None = None,
+    ) -> Step:
+        """Plans a step with one launch, no sync and no new buffer.
+
+        `page_table` is `[requests, pages]`, `kv_lens` is `[requests]` and includes the new tokens, and request i
+        has the query tokens from `query_starts[i]` to `query_starts[i + 1]`: at most `max_query_len` of them.
+
+        `tree_mask` is int64 `[tokens]`: bit j says that a token sees its request's new token j. Under a `shard`,
+        `kv_lens` stay global and `page_table` is this rank's.
+        """
+        shard = WHOLE if shard is None else shard
+        step = Step(self, page_table, kv_lens, query_starts, max_query_len, causal, tree_mask, shard)
+        self._check(step)
+        size, width = page_table.shape
+        max_length = min(width * self.spec.page_size, MAX_LENGTH)
+        if checks.values_wanted(self.device):
+            self._check_values(step, max_length)
+        if self.family != "torch":
+            max_tokens = self.max_tokens if tree_mask is None else min(self.max_tokens, len(tree_mask))
+            bounds = (max_tokens, min(max_query_len, max_tokens), max_length)
+            rule = TREE if tree_mask is not None else CAUSAL if causal else ALL
+            origin = shard.rank * shard.interleave
+            self.deal(Requests(kv_lens, query_starts, size, self.heads, *bounds, rule.value, origin), step.mode)
+        self.planned, self.planned_query_len = step.identity, max_query_len
+        return step
+
+    def _check(self, step: Step) -> None:
+        checks.tensor("page_table", step.page_table, ("requests", "pages"), checks.INDICES, self.device)
+        size = step.page_table.shape[0]
+        checks.tensor("kv_lens", step.kv_lens, (size,), checks.INDICES, self.device)
+        checks.tensor("query_starts", step.query_starts, (size + 1,), checks.INDICES, self.device)
+        checks.integer("max_query_len", step.max_query_len, 0)
+        checks.instance("causal", step.causal, bool)
+        checks.instance("shard", step.shard, Shard)
+        if size > self.max_requests:
+            raise ValueError(f"page_table has {size} requests; the builder's max_requests is {self.max_requests}")
+        if step.tree_mask is not None:
+            checks.tensor("tree_mask", step.tree_mask, ("tokens",), (torch.int64,), self.device)
+            checks.integer("max_query_len, with a tree_mask,", step.max_query_len, 0, MAX_TREE_TOKENS)
+            if not step.causal:
+                raise ValueError("tree_mask is given with causal=False; each is a mask of its own, so give only one")
+
+    def _check_values(self, step: Step, max_length: int) -> None:
+        if step.shard.world == 1:
+            checks.within("kv_lens", step.kv_lens, 0, max_length)
+        else:
+            checks.within("kv_lens", step.kv_lens, 0, MAX_LENGTH)
+            checks.within("this rank's share of kv_lens", local_lengths(step.kv_lens, step.shard), 0, max_length)
+        starts = step.query_starts
+        checks.within("query_starts (bounded by max_tokens)", starts, 0, self.max_tokens)
+        if step.tree_mask is not None:
+            checks.within("query_starts (bounded by tree_mask's tokens)", starts, 0, len(step.tree_mask))
+        checks.within("query_starts.diff() (bounded by max_query_len)", starts.diff(), 0, step.max_query_len)

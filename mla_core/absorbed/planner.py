@@ -1,0 +1,75 @@
+"""A plan's buffer, and the launch that fills it."""
+
+import torch
+
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.common.pieces import RECORD, SPAN_RECORD, Mode
+from mla_core.kernels.plan.balanced import MAX_TEAM, plan_pieces
+from mla_core.kernels.plan.invariant import SPANS, Waves, plan_spans, spans_within
+from mla_core.kernels.plan.requests import Requests
+from mla_core.runtime import checks, devices
+from mla_core.runtime.launch import constants, launch
+from mla_core.tuning import decode as tuning
+
+MAX_ROWS = 1 << 30  # heads x max_tokens; keeps row numbers within 32 bits.
+MAX_TOKENS = 1 << 24  # And requests; likewise for offsets in the plan.
+
+
+class Planner:
+    """Its sizes have passed `check_sizes`."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        heads: int,
+        max_requests: int,
+        max_tokens: int,
+        device: torch.device,
+        batch_invariant: bool = False,
+    ) -> None:
+        self.spec, self.heads, self.max_requests, self.max_tokens = spec, heads, max_requests, max_tokens
+        self.device, self.batch_invariant = device, batch_invariant
+        self.gpu = devices.describe(device)
+        self.family = devices.family(self.gpu)
+        self.config = config = tuning.plan_config(spec, self.gpu, self.family)
+        self.partial_rows = tuning.partial_rows(config, heads, max_tokens, batch_invariant)
+        if batch_invariant:
+            self.wave_tokens = tokens = tuning.wave_tokens(heads, max_tokens)
+            self._blocks = heads * tokens // config.block_rows + min(max_requests, tokens)
+            # A record for each worker and each block; then the spans, with the last round of dealing filled up.
+            spans = self._blocks * SPANS.value + config.workers
+            records = config.workers + self._blocks + -(-spans * SPAN_RECORD.value // RECORD.value)
+            self.plan = self._integers(-(-max_tokens // tokens), records, RECORD.value)
+            self.span_counts = self._integers(max_tokens)
+        else:
+            # A record for each worker, for each cut, and for each row block once its band is filled up.
+            records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
+            self.plan = self._integers(records, RECORD.value)
+
+    def deal(self, requests: Requests, mode: Mode) -> None:
+        """One launch, with no sync and no new buffer."""
+        plan, config = self.plan, self.config
+        dtypes = [tensor if tensor is None else tensor.dtype for tensor in (requests.kv_lens, requests.query_starts)]
+        shared, variant = (*requests, constants(mode), plan, constants(config)), (config, mode, *dtypes)
+        if self.batch_invariant:
+            waves = Waves(self.span_counts, self.wave_tokens, plan.shape[1], self._blocks)
+            grid = (len(plan), spans_within(requests.max_length))
+            launch(plan_spans, grid, self.device, *shared, *waves, variant=variant, num_warps=1)
+        else:
+            overlap = self.gpu.overlap if requests.query_starts is None else {}
+            launch(plan_pieces, (config.workers,), self.device, *shared, variant=variant, num_warps=1, **overlap)
+
+    def _integers(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.int32, device=self.device)
+
+
+def most_tokens(heads: int) -> int:
+    return min(MAX_ROWS // heads, MAX_TOKENS)
+
+
+def check_sizes(spec: CacheSpec, heads: int, max_requests: int, max_tokens: int, batch_invariant: bool) -> None:
+    checks.instance("spec", spec, CacheSpec)
+    checks.instance("batch_invariant", batch_invariant, bool)
+    checks.integer("heads", heads, 1, tuning.WAVE_ROWS if batch_invariant else None)
+    checks.integer("max_requests", max_requests, 1, MAX_TOKENS)
+    checks.integer("max_tokens", max_tokens, 1, most_tokens(heads))

@@ -1,0 +1,1 @@
+"""The paged latent cache, and the ops that put new tokens into it."""

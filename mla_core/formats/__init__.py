@@ -1,0 +1,1 @@
+"""The bytes of a cache page: which values a token has, and where they lie."""

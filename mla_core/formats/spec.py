@@ -1,0 +1,82 @@
+"""The format of a cache's pages."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from mla_core.formats import layouts
+from mla_core.formats.layouts import CHUNK_BYTES, GROUP, LAYOUTS, Segment
+from mla_core.runtime import checks
+
+CACHE_DTYPES = (*checks.FLOATS, checks.FP8)
+FORMATS = ("uniform", "fp8_ds_mla")
+LATENT_DIMS = (16, 32, 64, 128, 256, 512)
+ROPE_DIMS = (0, 16, 32, 64, 128)
+MAX_PAGE_SIZE = 1 << 20  # Keeps offsets inside a page within 32 bits.
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """All that is needed to read a page. The layouts have the same size, so a shape cannot reveal one.
+
+    In the "uniform" format every value has `dtype`. "fp8_ds_mla" is DeepSeek-V3.2's packed token of 656 bytes: an
+    FP8 latent with scales of its own, and a bfloat16 rope part.
+    """
+
+    page_size: int = 64
+    latent_dim: int = 512
+    rope_dim: int = 64
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = "plain"
+    format: str = "uniform"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layout", checks.choice("layout", self.layout, LAYOUTS))
+        object.__setattr__(self, "format", checks.choice("format", self.format, FORMATS))
+        checks.integer("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        for name, widths in (("latent_dim", LATENT_DIMS), ("rope_dim", ROPE_DIMS)):
+            checks.integer(name, width := getattr(self, name), 0)
+            if width not in widths:
+                raise ValueError(f"{name} is {width}; it must be one of {', '.join(map(str, widths))}")
+        if self.dtype not in CACHE_DTYPES:
+            raise TypeError(f"dtype is {self.dtype!r}; it must be one of {', '.join(map(str, CACHE_DTYPES))}")
+        if self.layout == "shuffled" and self.page_size % GROUP:
+            raise ValueError(f"page_size is {self.page_size}; the shuffled layout needs a multiple of {GROUP}")
+        if self.is_packed:
+            for name, only in (("dtype", checks.FP8), ("latent_dim", 512), ("rope_dim", 64), ("layout", "plain")):
+                if (value := getattr(self, name)) != only:
+                    raise ValueError(f"{name} is {value!r}; the {self.format} format needs {only!r}")
+
+    def __hash__(self) -> int:
+        return self._hash  # Every call of an op looks its config up by the spec.
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.page_size, self.latent_dim, self.rope_dim, self.dtype.itemsize))
+
+    @property
+    def width(self) -> int:
+        """Values per token."""
+        return self.latent_dim + self.rope_dim
+
+    @property
+    def stored_width(self) -> int:
+        """Elements of storage per token."""
+        return layouts.PACKED_BYTES if self.is_packed else self.width
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == checks.FP8
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format == "fp8_ds_mla"
+
+    @cached_property
+    def segments(self) -> tuple[Segment, Segment]:
+        """Where a page keeps its latents and its rope parts."""
+        if self.is_packed:
+            return layouts.PACKED_LATENT, layouts.PACKED_ROPE
+        chunk = CHUNK_BYTES // self.dtype.itemsize
+        return LAYOUTS[self.layout](self.page_size, self.latent_dim, self.rope_dim, chunk)

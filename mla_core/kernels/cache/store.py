@@ -1,0 +1,215 @@
+"""Rotates, quantises and stores the new tokens' keys, and prepares their queries, in one launch.
+
+The first programs take a few keys each, and the others a few query rows (token x head) each. No program needs
+another's result, so a single token with 128 heads spreads over the GPU as well as a long prompt does.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from mla_core.kernels.common.keys import by_scale
+from mla_core.kernels.common.numerics import FP8_MAX, INTERPRETED, narrow, scalar
+from mla_core.kernels.common.paging import Pool, address, locate_slot
+from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.common.rows import Rows, row_start
+
+
+class Keys(NamedTuple):
+    latent: Rows
+    rope: Rows
+
+
+class Queries(NamedTuple):
+    """Without `out`, the rope parts are rotated where they are, and `latent` is None too."""
+
+    latent: Rows | None
+    rope: Rows
+    out: Rows | None
+    scale: tl.tensor
+
+
+class Rotation(NamedTuple):
+    cos_sin: Rows
+    is_neox: tl.constexpr
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "slot_count", "skip_slot"],
+    do_not_specialize_on_alignment=["slots", "positions", "q_factor"],
+)
+def store_kernel(
+    pool: Pool,
+    keys: Keys,
+    queries: Queries | None,
+    rotation: Rotation | None,
+    slots: tl.tensor,
+    positions: tl.tensor | None,
+    q_factor: tl.tensor | None,
+    tokens: tl.tensor,
+    slot_count: tl.tensor,
+    skip_slot: tl.tensor,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+) -> None:
+    # In this order, a kernel that starts early finds everything before this one complete.
+    await_previous_kernel()
+    admit_next_kernel()
+
+    program, key_programs = tl.program_id(0), tl.cdiv(tokens, KEYS)
+    if program < key_programs:
+        key = program * KEYS + tl.arange(0, KEYS)[:, None]
+        slot = load_slots(slots, key, slot_count, skip_slot)
+        _store_keys(pool, keys, rotation, positions, key, key < tokens, slot, IN_PLACE)
+    elif HEADS > 0:
+        row = (program - key_programs) * ROWS + tl.arange(0, ROWS)[:, None]
+        token, head = row // HEADS, row % HEADS
+        _prepare_queries(pool, queries, rotation, positions, q_factor, token, head, token < tokens, IN_PLACE)
+
+
+@triton.jit
+def load_slots(slots: tl.tensor, token: tl.tensor, count: tl.tensor, skip_slot: tl.tensor) -> tl.tensor:
+    """Negative for each token that has no slot."""
+    slot = tl.load(slots + token, token < count, -1)
+    return tl.where(slot == skip_slot, -1, slot)
+
+
+@triton.jit
+def _store_keys(
+    pool: Pool,
+    keys: Keys,
+    rotation: Rotation | None,
+    positions: tl.tensor | None,
+    token: tl.tensor,
+    live: tl.tensor,
+    slot: tl.tensor,
+    IN_PLACE: tl.constexpr,
+) -> None:
+    head, scale = tl.zeros_like(token), scalar(pool.scale)
+    page, place = locate_slot(pool, tl.maximum(slot, 0))
+    column = tl.arange(0, pool.latent.width)[None, :]
+    latent = tl.load(row_start(keys.latent, token, head) + column, live)
+    if pool.rope.width > 0:
+        rope_column = tl.arange(0, pool.rope.width)[None, :]
+        source = row_start(keys.rope, token, head) + rope_column
+        rope = _rotate(tl.load(source, live), rotation, positions, token, live)
+        if IN_PLACE:
+            _overwrite(source, rope, live)
+        _put(address(pool, pool.rope, page, place, rope_column), rope, scale, slot >= 0)
+    target = address(pool, pool.latent, page, place, column)
+    if pool.scales.width > 0:
+        scales, stored = _scale_groups(by_scale(pool, latent).to(tl.float32))
+        tl.store(address(pool, pool.scales, page, place, tl.arange(0, pool.scales.width)[None, :]), scales, slot >= 0)
+        tl.store(target, narrow(stored.reshape(latent.shape), tl.uint8), slot >= 0)
+    else:
+        _put(target, latent, scale, slot >= 0)
+
+
+@triton.jit
+def _scale_groups(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The least power of two from 2^-13 that brings each group within 448, and the groups divided by it.
+
+    Other readers of the packed format round a scale to bfloat16 or to its exponent, which only these survive.
+    """
+    largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 2).to(tl.int32, bitcast=True)
+    # 448 is 1.75 * 2^8, and the sum carries into the exponent where the mantissa is above 1.75.
+    exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 127 - 8, -13)
+    inverses = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True), groups * inverses[:, :, None]
+
+
+@triton.jit
+def _prepare_queries(
+    pool: Pool,
+    queries: Queries,
+    rotation: Rotation | None,
+    positions: tl.tensor | None,
+    q_factor: tl.tensor | None,
+    token: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    IN_PLACE: tl.constexpr,
+) -> None:
+    if not IN_PLACE:
+        scale = scalar(queries.scale)
+        column = tl.arange(0, pool.latent.width)[None, :]
+        latent = tl.load(row_start(queries.latent, token, head) + column, live)
+    if pool.rope.width > 0:
+        rope_column = tl.arange(0, pool.rope.width)[None, :]
+        source = row_start(queries.rope, token, head) + rope_column
+        rope = _rotate(tl.load(source, live), rotation, positions, token, live)
+    if IN_PLACE:
+        _overwrite(source, rope, live)
+    else:
+        target = row_start(queries.out, token, head)
+        _put(target + column, _weigh(latent, q_factor, token, live), scale, live)
+        if pool.rope.width > 0:
+            _put(target + pool.latent.width + rope_column, _weigh(rope, q_factor, token, live), scale, live)
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor, rotation: Rotation | None, positions: tl.tensor | None, token: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """Each row of `x` turned by its token's angles, in float32."""
+    if rotation is not None:
+        ROWS: tl.constexpr = x.shape[0]
+        PAIRS: tl.constexpr = x.shape[1] // 2
+        position = tl.load(positions + token, live, 0)
+        angles = row_start(rotation.cos_sin, position, tl.zeros_like(token)) + tl.arange(0, PAIRS)[None, :]
+        cos, sin = tl.load(angles, live).to(tl.float32), tl.load(angles + PAIRS, live).to(tl.float32)
+
+        if rotation.is_neox:
+            pairs = x.reshape(ROWS, 2, PAIRS).permute(0, 2, 1)
+        else:
+            pairs = x.reshape(ROWS, PAIRS, 2)
+        a, b = pairs.to(tl.float32).split()
+        turned = tl.join(a * cos - b * sin, b * cos + a * sin)
+        if rotation.is_neox:
+            turned = turned.permute(0, 2, 1)
+        x = turned.reshape(ROWS, 2 * PAIRS)
+    return x
+
+
+@triton.jit
+def _weigh(x: tl.tensor, factors: tl.tensor | None, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if factors is not None:
+        x = x.to(tl.float32) * tl.load(factors + token, live).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _put(target: tl.tensor, real: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """Rounds once, to the target's type. Only FP8 has a scale."""
+    if target.dtype.element_ty == tl.uint8:
+        real = _divide(real.to(tl.float32), scale)
+    tl.store(target, narrow(real, target.dtype.element_ty), mask)
+
+
+@triton.jit
+def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`x / scale`, rounded as IEEE division rounds it wherever FP8 can tell.
+
+    Triton's `/` is approximate and would move ties, and `div_rn` branches for each element, which slows a small
+    launch. So this multiplies by the inverse and takes back the excess, which a fused multiply-add finds exactly.
+    """
+    if INTERPRETED:  # Its `fma` rounds twice.
+        quotient = tl.div_rn(x, scale)
+    else:
+        inverse = tl.div_rn(1.0, scale)
+        guess = x * inverse
+        excess = tl.fma(guess, scale, x * -1.0)  # Triton's `-x` is `0 - x`, which would lose the sign of a zero.
+        # A guess that saturates needs no correction, and an infinite one would become NaN.
+        quotient = tl.where(tl.abs(guess) < FP8_MAX, tl.fma(excess, inverse * -1.0, guess), guess)
+    return quotient
+
+
+@triton.jit
+def _overwrite(source: tl.tensor, x: tl.tensor, live: tl.tensor) -> None:
+    tl.debug_barrier()  # Several warps may each have loaded a copy of the same value.
+    tl.store(source, narrow(x, source.dtype.element_ty), live)

@@ -1,0 +1,83 @@
+"""Conversions and products that give the same result on every GPU and in the interpreter.
+
+The interpreter truncates casts to bfloat16, misrounds casts to FP8 and cannot multiply bfloat16 matrices;
+GPUs below SM89 have no e4m3 type. Kernels go through these functions and need not know.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from mla_core.runtime import devices
+
+INTERPRETED = tl.constexpr(devices.INTERPRETED)
+FP8_MAX = tl.constexpr(448.0)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def scalar(value: tl.tensor) -> tl.tensor:
+    """A scale, whether it came by value or as a pointer."""
+    if not isinstance(value, float):
+        if value.dtype.is_ptr():
+            value = tl.load(value)
+    return value
+
+
+@triton.jit
+def widen(stored: tl.tensor) -> tl.tensor:
+    """FP8 bytes become float16, exactly; other types pass through."""
+    if stored.dtype != tl.uint8:
+        wide = stored
+    elif not INTERPRETED and cuda_capability_geq(8, 9):
+        wide = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        # In float16's fields the same bits read 2^8 too small, subnormals included.
+        bits = stored.to(tl.uint16)
+        wide = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+        wide = tl.where(bits & 0x7F == 0x7F, float("nan"), wide * 256).to(tl.float16)
+    return wide
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to the nearest `dtype`, ties to even. uint8 stands for FP8, which saturates."""
+    if x.dtype == dtype:
+        rounded = x
+    elif dtype == tl.uint8:
+        rounded = _fp8_bytes(x.to(tl.float32))
+    elif INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif INTERPRETED:
+        rounded = x.to(tl.float32).to(dtype)
+    else:
+        rounded = x.to(dtype)
+    return rounded
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`acc + a @ b` in float32."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc)
+
+
+@triton.jit
+def _fp8_bytes(x: tl.tensor) -> tl.tensor:
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        encoded = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), FP8_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+        # Adding 2^14 makes the adder round to a multiple of 2^-9, the step between subnormals.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(x == x, tl.where(size < 0.015625, subnormal, normal), 0x7F)
+        encoded = (x.to(tl.int32, bitcast=True) >> 24 & 0x80 | code).to(tl.uint8)
+    return encoded

@@ -1,0 +1,170 @@
+"""The plan as kernels read it.
+
+A request is a matrix of rows (query token x head) by tiles of 64 keys. A *piece* is one block of its rows
+over a run of its tiles. The plan is an int32 array of records: one for each worker, then the pieces.
+A batch-invariant plan has a piece for each whole block, and then the shorter records of the spans that cut them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from mla_core.kernels.common.pdl import await_previous_kernel
+
+TILE = tl.constexpr(64)
+RECORD = tl.constexpr(16)
+SPAN_RECORD = tl.constexpr(4)
+
+
+class Mode(NamedTuple):
+    """The options that are known at compile time. The first two are those of a `Shard`."""
+
+    world: int = 1
+    interleave: int = 1
+    invariant: bool = False
+
+
+class Batch(NamedTuple):
+    """What changes from step to step.
+
+    Kernels take its fields one by one, and list them in `do_not_specialize` (which does not reach inside a
+    tuple), so that they compile once whatever the batch.
+    """
+
+    plan: tl.tensor
+    page_table: tl.tensor
+    table_stride: tl.tensor
+    heads: tl.tensor
+    total_rows: tl.tensor  # Of this call's query, padding included.
+    tree: tl.tensor | None  # For each token, a bit for each new token that it sees.
+    slots: tl.tensor | None  # If the table lists slots in place of pages: how many the pool has.
+    mode: Mode
+
+
+class Piece(NamedTuple):
+    request: tl.tensor
+    row: tl.tensor  # The first, counted through the whole query.
+    rows: tl.tensor
+    begin: tl.tensor  # Tiles. There is at least one, even if it holds no key.
+    end: tl.tensor
+    length: tl.tensor  # These two as in `masks.visible_here`. Under a tree, `horizon` is where the new tokens begin.
+    horizon: tl.tensor
+    partial: tl.tensor  # The partial row where the result waits to be merged; -1 if it goes straight to the output.
+
+
+class Span(NamedTuple):
+    """A piece, as the record of its whole block and the three fields that differ."""
+
+    block: tl.tensor
+    begin: tl.tensor
+    end: tl.tensor
+    partial: tl.tensor
+
+
+class Cut(NamedTuple):
+    """A block that was cut into `pieces`. The worker of each piece but the first merges one share of it."""
+
+    row: tl.tensor
+    rows: tl.tensor  # 0 if this worker continues no block.
+    first_partial: tl.tensor
+    pieces: tl.tensor
+    share: tl.tensor
+
+
+class Worker(NamedTuple):
+    first: tl.tensor  # The records of its pieces.
+    last: tl.tensor
+    live_begin: tl.tensor  # The rows that belong to some request; the same for every worker.
+    live_end: tl.tensor
+
+
+@triton.jit
+def partial_of(lane: tl.tensor, opens_block: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """A worker leaves at most two partials: the block that it continues, and the one that it opens.
+
+    Workers that pass a block on to one another have consecutive lanes.
+    """
+    return (2 * lane + opens_block) * BLOCK_ROWS
+
+
+@triton.jit
+def nth_partial(cut: Cut, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    return cut.first_partial + partial_of(index, index == 0, BLOCK_ROWS) - BLOCK_ROWS
+
+
+@triton.jit
+def this_worker(batch: Batch) -> Worker:
+    """A step's plan is complete before this kernel starts. That of a call on lists is the kernel before it."""
+    if batch.slots is not None:
+        await_previous_kernel()
+    return read_worker(batch.plan, tl.program_id(0))
+
+
+@triton.jit
+def read_worker(plan: tl.tensor, worker: tl.tensor) -> Worker:
+    return Worker(*_read(plan + worker * RECORD, 4))
+
+
+@triton.jit
+def read_cut(plan: tl.tensor, worker: tl.tensor, total_rows: tl.tensor) -> Cut:
+    row, rows, first_partial, pieces, share = _read(plan + worker * RECORD + 4, 5)
+    return Cut(row, _inside(row, rows, total_rows), first_partial, pieces, share)
+
+
+@triton.jit
+def read_piece(batch: Batch, record: tl.tensor) -> Piece:
+    if batch.mode.invariant:
+        block, begin, end, partial = _read(batch.plan + record * SPAN_RECORD, 4)
+        request, row, rows, _, _, length, horizon, _ = _read(batch.plan + block * RECORD, 8)
+    else:
+        request, row, rows, begin, end, length, horizon, partial = _read(batch.plan + record * RECORD, 8)
+    return Piece(request, row, _inside(row, rows, batch.total_rows), begin, end, length, horizon, partial)
+
+
+@triton.jit
+def write_worker(plan: tl.tensor, index: tl.tensor, worker: Worker, live: tl.tensor = None) -> None:
+    _write(plan + index * RECORD, worker, live)
+
+
+@triton.jit
+def write_cut(plan: tl.tensor, worker: tl.tensor, cut: Cut) -> None:
+    _write(plan + worker * RECORD + 4, cut, None)
+
+
+@triton.jit
+def write_piece(plan: tl.tensor, record: tl.tensor, piece: Piece, live: tl.tensor = None) -> None:
+    _write(plan + record * RECORD, piece, live)
+
+
+@triton.jit
+def write_span(plan: tl.tensor, record: tl.tensor, span: Span, live: tl.tensor) -> None:
+    _write(plan + record * SPAN_RECORD, span, live)
+
+
+@triton.jit
+def pages_of(batch: Batch, piece: Piece) -> tl.tensor:
+    """The request's row of the page table."""
+    return batch.page_table + piece.request.to(tl.int64) * batch.table_stride
+
+
+@triton.jit
+def _inside(row: tl.tensor, rows: tl.tensor, total_rows: tl.tensor) -> tl.tensor:
+    """The host cannot see the query offsets, so a query that is too short for them is caught here."""
+    return tl.minimum(rows, total_rows - row)
+
+
+@triton.jit
+def _read(fields: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for index in tl.static_range(COUNT):
+        values = values + (tl.load(fields + index),)
+    return values
+
+
+@triton.jit
+def _write(fields: tl.tensor, values: tl.tuple, live: tl.tensor | None) -> None:
+    for index in tl.static_range(len(values)):
+        tl.store(fields + index, values[index], live)

@@ -1,0 +1,1 @@
+"""Absorbed attention over the pieces of a plan, once for each family of kernels."""

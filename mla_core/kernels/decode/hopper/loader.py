@@ -1,0 +1,35 @@
+"""The partition that keeps the ring of tiles full, across piece boundaries.
+
+TMA copies whole tiles, where the pages allow it. The others are gathered, with zeros for keys that are not live.
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mla_core.kernels.common import pieces
+from mla_core.kernels.common.paging import Pool
+from mla_core.kernels.common.pieces import TILE, Batch
+from mla_core.kernels.decode.hopper import boxes, gather
+from mla_core.kernels.decode.hopper.shared import HopperConfig, Tiles
+
+
+@gluon.jit
+def load_tiles(batch: Batch, pool: Pool, descriptors: boxes.Descriptors, tiles: Tiles, config: HopperConfig) -> None:
+    worker, step = pieces.this_worker(batch), 0
+    for record in tl.range(worker.first, worker.last, disable_licm=True):
+        piece = pieces.read_piece(batch, record)
+        rest = piece.begin
+        if config.box > 0:
+            if step == 0:
+                boxes.prefetch_first_tile(batch, piece, pool)
+            rest = gl.maximum(gl.minimum(piece.end, piece.length // TILE), rest)
+            for tile in tl.range(piece.begin, rest, disable_licm=True):
+                boxes.copy_tile(batch, piece, pool, tile, descriptors, tiles, step, config)
+                step += 1
+        # Only the packed format has so few addresses that keeping them takes fewer registers than finding them.
+        for tile in tl.range(rest, piece.end, disable_licm=not config.packed):
+            gather.gather_tile(batch, piece, pool, tile * TILE, tiles, step, config)
+            step += 1

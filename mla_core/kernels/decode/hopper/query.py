@@ -1,0 +1,77 @@
+"""Brings a piece's query rows into shared memory, in the cache's dtype."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+
+from mla_core.kernels.common.operands import Query, query_addresses
+from mla_core.kernels.common.pdl import await_previous_kernel
+from mla_core.kernels.common.pieces import Batch, Piece
+from mla_core.kernels.decode.hopper.shared import HALF, ROPE, ROWS, WHOLE_ROWS, QueryTiles
+from mla_core.kernels.sm90.compat import copy_async, sync_partition
+
+
+@gluon.jit
+def copy_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> None:
+    """For a query of the cache's dtype. Rows past the piece's become zeros."""
+    CHUNK: gl.constexpr = 128 // target.left.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [CHUNK // 2, 64 // CHUNK], [4, 1], [1, 0])
+    POINTER: gl.constexpr = gl.pointer_type(target.left.dtype)
+    left, rope, live = _addresses(batch, piece, query, 0, ROWS, LAYOUT)
+    await_previous_kernel()
+    copy_async(target.left.index(0), left.to(POINTER), live)
+    copy_async(target.right.index(0), (left + HALF).to(POINTER), live)
+    copy_async(target.rope.index(0), rope.to(POINTER), live)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    sync_partition()
+
+
+@gluon.jit
+def split_query(
+    batch: Batch, piece: Piece, query: Query, target: QueryTiles, FIRST: gl.constexpr, COUNT: gl.constexpr
+) -> None:
+    """Writes 16-bit rows as sums of FP8 terms, so that they keep their accuracy in an FP8 product.
+
+    A term holds 4 bits of the significand and leaves the rest to the next: two for bfloat16, three for float16.
+    The value warpgroups do this, half of the rows each: between pieces they have the registers to load them at once.
+    """
+    left, rope, live = _addresses(batch, piece, query, FIRST, COUNT, WHOLE_ROWS)
+    await_previous_kernel()
+    left, right, rope = gl.load(left, live, 0.0), gl.load(left + HALF, live, 0.0), gl.load(rope, live, 0.0)
+    largest = gl.maximum(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), gl.max(gl.abs(rope), 1))
+    # A power of two scales exactly. This one puts the largest value in [128, 256), near the top of FP8's range.
+    exponent = gl.maximum(largest.to(gl.float32), 1e-30).to(gl.int32, bitcast=True) & 0x7F800000
+    factor = exponent.to(gl.float32, bitcast=True) * (1 / 128)
+    target.factors.slice(FIRST, COUNT).store(factor)
+    inverse = (1 / factor)[:, None]
+    _store_terms(target.left, FIRST, left.to(gl.float32) * inverse)
+    _store_terms(target.right, FIRST, right.to(gl.float32) * inverse)
+    _store_terms(target.rope, FIRST, rope.to(gl.float32) * inverse)
+    fence_async_shared()
+    sync_partition()
+    mbarrier.arrive(target.split)
+
+
+@gluon.jit
+def _store_terms(terms: gl.shared_memory_descriptor, FIRST: gl.constexpr, scaled: gl.tensor) -> None:
+    TERMS: gl.constexpr = terms.shape[0]
+    rest = scaled.to(gl.float16) if terms.dtype.is_fp8() else scaled  # A packed cache's rope part is bfloat16.
+    for index in gl.static_range(TERMS):
+        term = rest.to(terms.dtype)
+        terms.index(index).slice(FIRST, scaled.shape[0]).store(term)
+        rest -= term.to(rest.dtype)
+
+
+@gluon.jit
+def _addresses(
+    batch: Batch, piece: Piece, query: Query, FIRST: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Of the left half and of the rope part, and which rows exist."""
+    row = FIRST + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+    latent, rope = query_addresses(query, batch, piece.row + row)
+    left = latent + gl.arange(0, HALF, gl.SliceLayout(0, LAYOUT))[None, :]
+    return left, rope + gl.arange(0, ROPE, gl.SliceLayout(0, LAYOUT))[None, :], (row < piece.rows)[:, None]

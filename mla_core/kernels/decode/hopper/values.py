@@ -1,0 +1,94 @@
+"""The two warpgroups that sum the weighted values, each for one half of the latent.
+
+A finished piece leaves through the half tile that its warpgroup has just used up, which turns the accumulator's
+layout into whole rows.
+"""
+
+from __future__ import annotations
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from mla_core.kernels.common import operands, pieces
+from mla_core.kernels.common.operands import Output, Query
+from mla_core.kernels.common.pieces import Batch, Piece
+from mla_core.kernels.decode.hopper import packed, sums_16bit, sums_fp8, sums_narrow
+from mla_core.kernels.decode.hopper.query import split_query
+from mla_core.kernels.decode.hopper.shared import HALF, Half, HopperConfig, QueryTiles, Weights
+from mla_core.kernels.sm90 import ring
+from mla_core.kernels.sm90.ring import Turn
+
+
+@gluon.jit
+def sum_values(
+    batch: Batch,
+    query: Query,
+    out: Output,
+    scale: gl.tensor,
+    q: QueryTiles,
+    half: Half,
+    weights: Weights,
+    config: HopperConfig,
+    SIDE: gl.constexpr,
+) -> None:
+    """`SIDE` is 0 for the left half and 1 for the right."""
+    worker, step = pieces.this_worker(batch), 0
+    for record in tl.range(worker.first, worker.last, disable_licm=True):
+        piece = pieces.read_piece(batch, record)
+        if config.terms > 1:
+            split_query(batch, piece, query, q, SIDE * config.rows // 2, config.rows // 2)
+        sums = _zeros(config)
+        last = step + piece.end - piece.begin - 1
+        for current in range(step, last + 1):
+            turn = ring.turn_of(current, config.stages)
+            sums = _add_tile(sums, half, weights, turn, config)
+            if current < last:
+                ring.signal(half.emptied, turn)
+
+        turn, step = ring.turn_of(last, config.stages), last + 1
+        piece = pieces.read_piece(batch, record)  # Again, so that it holds no registers during the loop.
+        means = _means(sums, weights.norms.index(turn.stage), half.latents.index(turn.stage), config)
+        fence_async_shared()
+        ring.signal(half.emptied, turn)
+        _store(out, batch, piece, means, SIDE * HALF, scale)
+
+
+# The product for each config. These name each function in full, or Triton's cache would miss a change in it.
+
+
+@gluon.jit
+def _zeros(config: HopperConfig) -> gl.base_value:
+    if config.fp8:
+        return sums_fp8.zeros(config.rows)
+    else:
+        return (sums_16bit.zeros if config.rows == 64 else sums_narrow.zeros)(config.rows)
+
+
+@gluon.jit
+def _add_tile(sums: gl.base_value, half: Half, weights: Weights, turn: Turn, config: HopperConfig) -> gl.base_value:
+    if config.fp8:
+        return (packed.add_tile if config.packed else sums_fp8.add_tile)(sums, half, weights, turn)
+    else:
+        return (sums_16bit.add_tile if config.rows == 64 else sums_narrow.add_tile)(sums, half, weights, turn)
+
+
+@gluon.jit
+def _means(
+    sums: gl.base_value, norms: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor, config: HopperConfig
+) -> gl.tuple:
+    if config.fp8:
+        return (packed.means if config.packed else sums_fp8.means)(sums, norms, staging)
+    else:
+        return (sums_16bit.means if config.rows == 64 else sums_narrow.means)(sums, norms, staging)
+
+
+@gluon.jit
+def _store(out: Output, batch: Batch, piece: Piece, strips: gl.tuple, FIRST: gl.constexpr, scale: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = strips[0].type.layout
+    WIDTH: gl.constexpr = strips[0].shape[1]
+    row = gl.arange(0, strips[0].shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    for index in gl.static_range(len(strips)):
+        operands.store_values(out, batch, piece, row, column + (FIRST + index * WIDTH), strips[index], scale)

@@ -1,1 +1,0 @@
-"""Gluon for SM90: TMA, wgmma and warp specialisation."""

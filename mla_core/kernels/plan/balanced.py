@@ -1,0 +1,168 @@
+"""Deals a step's work to a fixed set of workers, in equal shares, from lengths that stay on the device.
+
+Workers form *teams* whose members take neighbouring row blocks over the same tiles at the same time, so that
+one of them reads a tile from memory and the others find it in L2. A team's worth of blocks is a *band*.
+
+All bands are laid end to end on a line, each as its tiles and then a gap that stands for the cost of starting a
+piece. Team t takes the t-th equal stretch of that line. Each program finds the stretch of one worker by itself.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from mla_core.kernels.common import pieces
+from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
+from mla_core.kernels.common.pieces import Cut, Mode, Piece, Worker
+from mla_core.kernels.plan.requests import CHUNK, Request, Requests, live_rows, read
+
+MAX_TEAM = tl.constexpr(4)
+
+
+class PlanConfig(NamedTuple):
+    """Fixed for a builder's life, so that any plan of its own suits any `decode` captured with it."""
+
+    workers: int
+    block_rows: int
+    start_cost: int  # In tiles.
+
+
+class Stretch(NamedTuple):
+    """One worker's part of the line."""
+
+    team: tl.tensor
+    member: tl.tensor
+    team_size: tl.tensor
+    length: tl.tensor
+
+
+@triton.jit(do_not_specialize=Requests._fields)
+def plan_pieces(
+    kv_lens: tl.tensor,
+    query_starts: tl.tensor,
+    size: tl.tensor,
+    heads: tl.tensor,
+    max_tokens: tl.tensor,
+    max_query_len: tl.tensor,
+    max_length: tl.tensor,
+    rule: tl.tensor,
+    origin: tl.tensor,
+    mode: Mode,
+    plan: tl.tensor,
+    config: PlanConfig,
+) -> None:
+    requests = Requests(kv_lens, query_starts, size, heads, max_tokens, max_query_len, max_length, rule, origin)
+    if query_starts is None:  # Lists are planned at every layer, so the launches on either side are worth hiding.
+        admit_next_kernel()
+        await_previous_kernel()
+    worker = tl.program_id(0)
+    team_size, line, bands, longest = _form_teams(requests, mode, config)
+    teams = config.workers // team_size
+    stretch = Stretch(worker // team_size, worker % team_size, team_size, _share(line, teams, bands, longest, config))
+    begin = stretch.team * stretch.length
+    end = tl.where(begin < line, tl.minimum(begin + stretch.length, line), 0)
+    index, position, bands_before = _seek(requests, mode, config, team_size, begin)
+
+    # Neighbouring teams have at most one band in common, so these ranges of records never overlap.
+    first = config.workers + stretch.member * (bands + teams) + bands_before + stretch.team
+    last = first
+    pieces.write_cut(plan, worker, Cut(0, 0, 0, 0, 0))
+    while position < end:
+        request = read(requests, mode, index)
+        span = request.tiles + config.start_cost
+        count = _bands(request, config, team_size)
+        reached = tl.minimum(tl.cdiv(end - position, span), count).to(tl.int32)
+        for band in range((tl.maximum(begin - position, 0) // span).to(tl.int32), reached):
+            last += _deal(plan, last, config, stretch, index, request, band, position + band * span.to(tl.int64))
+        position += count * span.to(tl.int64)
+        index += 1
+    pieces.write_worker(plan, worker, Worker(first, last, *live_rows(requests)))
+    publish()
+
+
+@triton.jit
+def _deal(
+    plan: tl.tensor,
+    record: tl.tensor,
+    config: PlanConfig,
+    stretch: Stretch,
+    index: tl.tensor,
+    request: Request,
+    band: tl.tensor,
+    position: tl.tensor,
+) -> tl.tensor:
+    """Writes this worker's piece of the band at `position`, if it has one. Returns how many it wrote."""
+    offset = stretch.team * stretch.length - position
+    begin = tl.maximum(offset, 0).to(tl.int32)
+    end = tl.minimum(offset + stretch.length, request.tiles).to(tl.int32)
+    skipped = (band * stretch.team_size + stretch.member) * config.block_rows
+    row, rows = request.row + skipped, tl.minimum(request.rows - skipped, config.block_rows)
+    has_piece = (begin < end) & (rows > 0)
+    if has_piece:
+        first_lane = stretch.member * (config.workers // stretch.team_size)
+        partial = pieces.partial_of(first_lane + stretch.team, begin == 0, config.block_rows)
+        partial = tl.where(end - begin == request.tiles, -1, partial)
+        pieces.write_piece(plan, record, Piece(index, row, rows, begin, end, request.length, request.horizon, partial))
+        if begin > 0:
+            opener = (position // stretch.length).to(tl.int32)
+            closer = ((position + request.tiles - 1) // stretch.length).to(tl.int32)
+            opened = pieces.partial_of(first_lane + opener, 1, config.block_rows)
+            cut = Cut(row, rows, opened, closer - opener + 1, stretch.team - opener - 1)
+            pieces.write_cut(plan, tl.program_id(0), cut)
+    return has_piece.to(tl.int32)
+
+
+@triton.jit
+def _form_teams(requests: Requests, mode: Mode, config: PlanConfig) -> tl.tuple:
+    """The team size that finishes first, the length of its line, its number of bands, and the longest one's tiles."""
+    sizes = 1 + tl.arange(0, MAX_TEAM)
+    lines, bands = tl.zeros([MAX_TEAM], tl.int64), tl.zeros([MAX_TEAM], tl.int32)
+    longest = tl.zeros([], tl.int32)
+    for chunk in range(0, requests.size, CHUNK):
+        request = read(requests, mode, chunk + tl.arange(0, CHUNK)[None, :])
+        longest = tl.maximum(longest, tl.max(tl.where(request.rows > 0, request.tiles, 0)))
+        count = _bands(request, config, sizes[:, None])
+        lines += tl.sum(count.to(tl.int64) * (request.tiles + config.start_cost), 1)
+        bands += tl.sum(count, 1)
+    # A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
+    pace = tl.where(sizes == 1, 1.5, 1.0 + 0.1 / sizes)
+    teams = tl.full([], config.workers, tl.int32) // sizes
+    best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(teams, 1e-9), 0)
+    line = tl.sum(tl.where(best, lines, 0)) - config.start_cost  # The last gap starts nothing.
+    return tl.sum(tl.where(best, sizes, 0)), line, tl.sum(tl.where(best, bands, 0)), longest
+
+
+@triton.jit
+def _share(line: tl.tensor, teams: tl.tensor, bands: tl.tensor, longest: tl.tensor, config: PlanConfig) -> tl.tensor:
+    """A stretch's length. Equal bands that nearly fit one each stay whole, since merging costs about two starts."""
+    equal, span = tl.cdiv(tl.maximum(line, 1), teams), longest.to(tl.int64) + config.start_cost
+    nearly_fit = (span * bands == line + config.start_cost) & (span > equal) & (span <= equal + 2 * config.start_cost)
+    return tl.where(nearly_fit & (bands * 2 > teams), span, equal)
+
+
+@triton.jit
+def _seek(
+    requests: Requests, mode: Mode, config: PlanConfig, team_size: tl.tensor, target: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request that holds `target`, where on the line it begins, and how many bands end by `target`."""
+    index, bands = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    position, passed = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    for chunk in range(0, requests.size, CHUNK):
+        request = read(requests, mode, chunk + tl.arange(0, CHUNK))
+        count = _bands(request, config, team_size)
+        cost = count.to(tl.int64) * (request.tiles + config.start_cost)
+        behind = passed + tl.cumsum(cost) <= target
+        index += tl.sum(behind.to(tl.int32))
+        position += tl.sum(tl.where(behind, cost, 0))
+        bands += tl.sum(tl.where(behind, count, 0))
+        passed += tl.sum(cost)
+    span = read(requests, mode, index).tiles + config.start_cost
+    return index, position, bands + ((target - position) // span).to(tl.int32)
+
+
+@triton.jit
+def _bands(request: Request, config: PlanConfig, team_size: tl.tensor) -> tl.tensor:
+    return tl.cdiv(tl.cdiv(request.rows, config.block_rows), team_size)

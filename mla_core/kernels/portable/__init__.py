@@ -1,1 +1,0 @@
-"""Plain Triton: NVIDIA from SM80, AMD, and the interpreter."""

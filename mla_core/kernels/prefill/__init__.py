@@ -1,0 +1,1 @@
+"""Expanded attention over ragged requests, once for each family of kernels."""

@@ -1,0 +1,80 @@
+"""The host's side of the Hopper prefill kernel."""
+
+import functools
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from mla_core.kernels.common.rows import is_regular, rows_of
+from mla_core.kernels.prefill.hopper.kernel import hopper_prefill
+from mla_core.kernels.prefill.hopper.shared import HALF, ROWS, HopperConfig
+from mla_core.kernels.prefill.schedule import Batch, tile_count
+from mla_core.runtime.launch import constants, launch
+
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]
+"""Queries, each head's own keys, the keys that the heads share, and values."""
+
+UNSUITED = (
+    "prefill runs the slower portable kernel: the Hopper kernel needs key widths that are multiples of 32, up to 256, "
+    "a value width of 64, 128 or 256, and tensors that start at a multiple of 16 bytes, with strides that are "
+    "positive multiples of 16 elements and below 2^31"
+)
+
+
+def takes(inputs: Inputs, out: torch.Tensor) -> bool:
+    """TMA takes no stride of 0."""
+    tensors = [tensor for tensor in (*inputs, out) if tensor is not None]
+    return is_regular(*map(rows_of, tensors)) and all(0 not in _strides(tensor) for tensor in tensors)
+
+
+def attend(
+    programs: int,
+    inputs: Inputs,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    scale: float,
+    batch: Batch,
+    config: HopperConfig,
+) -> None:
+    tickets, drawn = tile_count(batch, ROWS.value), out.new_zeros(1, dtype=torch.int32)
+    arguments = (*_descriptors(*inputs, config), rows_of(out), lse, scale, *batch, tickets, drawn, constants(config))
+    dtypes = (inputs[0].dtype, out.dtype, batch.query_starts.dtype, batch.key_starts.dtype)
+    variant = (config, out.shape[2], dtypes)
+    launch(hopper_prefill, (programs,), out.device, *arguments, variant=variant, num_warps=4, maxnreg=168)
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, int]:
+    """Between tokens and between heads. The stride of a dimension of size 1 means nothing, and is replaced."""
+    (tokens, heads, width), strides = tensor.shape, tensor.stride()
+    return strides[0] if tokens > 1 else width, strides[1] if heads > 1 else width
+
+
+def _descriptors(
+    q: torch.Tensor, own: torch.Tensor, rope: torch.Tensor | None, v: torch.Tensor, config: HopperConfig
+) -> tuple[TensorDescriptor | None, ...]:
+    def by_head(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
+        (tokens, heads, width), (token_stride, head_stride) = tensor.shape, _strides(tensor)
+        return _describe(tensor, [heads, tokens, width], [head_stride, token_stride, 1], (1, rows, config.block_width))
+
+    # Two dimensions step through the keys: to a request's first, then on from there. TMA checks each against its
+    # own bounds, so what lies before the request reads as 0.
+    (keys, heads, width), (key_stride, head_stride) = v.shape, _strides(v)
+    values = _describe(
+        v, [keys, heads, keys, width], [key_stride, head_stride, key_stride, 1], (1, 1, config.keys, width)
+    )
+    return (
+        by_head(q, HALF.value),
+        by_head(own, config.keys),
+        None if rope is None else by_head(rope, config.keys),
+        values,
+    )
+
+
+def _describe(tensor: torch.Tensor, shape: list[int], strides: list[int], block: tuple[int, ...]) -> TensorDescriptor:
+    return TensorDescriptor(tensor, shape, strides, list(block), _layout(block))
+
+
+@functools.cache
+def _layout(block: tuple[int, ...]) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), gl.bfloat16)  # Only the element's size matters.

@@ -1,0 +1,1 @@
+"""What every op rests on: argument checks, devices, kernel launches and `torch.compile`."""
