@@ -12,7 +12,6 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -26,7 +25,7 @@ if not __package__:  # As a script, it has its own folder on the path, where the
 
 from ci.engines import processes  # noqa: E402
 from ci.gate import cases, full, results  # noqa: E402
-from ci.gate.results import Check, Failure, Result, Suite  # noqa: E402
+from ci.gate.results import Check, Result, Suite  # noqa: E402
 
 PACKAGES = ("mla-core", "torch", "triton", "transformers", "vllm", "sglang")
 OPTIONS_OF = {
@@ -117,12 +116,9 @@ def run(suite: Suite, folder: Path, console: Console) -> list[Result]:
         try:
             check.run(result, log)
             result.status = "passed"
-        except Failure as failure:
-            result.status, result.detail = failure.status, failure.detail
         except Exception as error:
-            with log.open("a") as file:
-                traceback.print_exc(file=file)
-            result.status, result.detail = "crashed", results.crash(error).detail
+            failure = results.failure(error, log)
+            result.status, result.detail = failure.status, failure.detail
         result.seconds = round(time.monotonic() - started, 1)
         console.print(f"{check.name}: {result.status}; {result.detail}", soft_wrap=True)
         return result

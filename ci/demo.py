@@ -1,6 +1,7 @@
 """Generates through vLLM with `--attention-backend MLA_CORE`, and compares the result with transformers."""
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from ci.models import agreement, checkpoints
 MOST_GAP = 0.2 if vllm_engine.ON_GPU else 1e-4
 
 
-def generate(model: Path | str, log: Path) -> list[agreement.Completion]:
-    vllm_engine.enter(log, {})
+def generate(model: Path | str) -> list[agreement.Completion]:
     llm = vllm_engine.start(model)
     batches = agreement.batches(llm.model_config.get_vocab_size())
     return [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
@@ -25,20 +25,21 @@ def generate(model: Path | str, log: Path) -> list[agreement.Completion]:
 def demonstrate(model: Path | str, log: Path, console: Console) -> bool:
     where = "on the GPU" if vllm_engine.ON_GPU else "in Triton's interpreter, as there is no GPU"
     console.print(f"Running vLLM with --attention-backend MLA_CORE {where}")
-    with console.status("Generating"), vllm_engine.processes(1) as pool:
-        job = pool.submit(generate, model, log)
-        if error := job.exception():
-            console.out(log.read_text(), f"vLLM failed: {error}", sep="\n")
-            return False
+    try:
+        with console.status("Generating"):
+            completions = vllm_engine.run(generate, model, log=log, seconds=math.inf)  # It may download the model.
+    except Exception as error:
+        console.out(log.read_text(), f"vLLM failed: {error}", sep="\n")
+        return False
     for line in log.read_text().splitlines():
         if "MLA_CORE: " in line:
             console.out(line[line.index("MLA_CORE: ") :])
 
     with console.status("Comparing with transformers in float32"):
         reference = agreement.load_reference(model)
-        results = [agreement.compare(reference, [completion]) for completion in job.result()]
+        results = [agreement.compare(reference, [completion]) for completion in completions]
     table = Table("Prompt", "Cached", "First new tokens", "Equal to transformers", "Log-prob. gap")
-    for completion, result in zip(job.result(), results, strict=True):
+    for completion, result in zip(completions, results, strict=True):
         cells = len(completion.prompt), completion.cached_tokens, " ".join(map(str, completion.tokens[:4]))
         table.add_row(*map(str, cells), f"{result.equal_tokens}/{result.tokens}", f"{result.gap:.1e}")
     console.print(table)

@@ -1,88 +1,155 @@
-"""Runs a job in a process group of its own, and ends the whole group whatever happens: no engine outlives its case."""
+"""Runs a job in a process group of its own, and ends the whole group whatever happens: no engine outlives its job."""
 
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
-
-from ci.gate.results import Failure, crash, last_error
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+JOB_SECONDS = 1800.0  # Far more than any engine takes, so that only a hang reaches it.
 
 stop = threading.Event()
 """Set it to end the jobs that are running."""
 
 
-def context(preload: Sequence[str] = ()) -> Any:
-    """With `preload`, jobs are forks of one process that imports those modules, starting now. A GPU allows no fork."""
-    # A killed engine leaves semaphores behind. This process removes them, and need not say so.
-    os.environ.setdefault("PYTHONWARNINGS", "ignore::UserWarning:multiprocessing.resource_tracker")
-    if not preload:
-        return multiprocessing.get_context("spawn")
-    forkserver.set_forkserver_preload(list(preload))
-    forkserver.ensure_running()
-    return multiprocessing.get_context("forkserver")
+class Stopped(RuntimeError):
+    """`stop` was set."""
 
 
-def run(context: Any, job: Callable[[], T], log: Path, seconds: float) -> T:
-    """Returns what `job` does, or raises a `Failure`. Its output goes to `log`."""
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_enter, args=(job, log, sender))
-    with receiver:
-        with sender:
-            process.start()
-        try:
-            outcome = _receive(process, receiver, log, seconds)
-        finally:
-            process.kill()  # First, in case it has not made its group yet.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.join()
-    if isinstance(outcome, Failure):
-        raise outcome
-    return outcome
+class TimedOut(RuntimeError):
+    pass
 
 
-def _receive(process: Any, receiver: Connection, log: Path, seconds: float) -> Any:
-    """A dead job's children may hold its end of the pipe open, so the process is watched as well."""
+class Died(RuntimeError):
+    """The job's process ended without a result. An engine's worker that fails may kill its parent."""
+
+    def __init__(self, status: int | None, output: str) -> None:
+        super().__init__(status, output)
+        self.status, self.output = status, output
+
+    def __str__(self) -> str:
+        return f"the job's process ended with status {self.status}:\n{self.output}"
+
+
+class Runner(NamedTuple):
+    """How the processes of one kind of job are made."""
+
+    variables: Mapping[str, str] = {}  # Set in this process too, since imports read them.
+    preload: Sequence[str] = ()  # If any, jobs are forks of one process that has imported these. CUDA allows no fork.
+    prepare: Callable[[], None] | None = None  # Called in a job's process, before the job.
+
+    def start(self) -> Any:
+        """Starts the slow imports in the background, and returns the `multiprocessing` context. `run` calls it."""
+        os.environ.update(self.variables)
+        # A killed engine leaves semaphores behind. The tracker removes them, and need not say so.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::UserWarning:multiprocessing.resource_tracker")
+        if not self.preload:
+            return multiprocessing.get_context("spawn")
+        forkserver.set_forkserver_preload(list(self.preload))
+        forkserver.ensure_running()
+        return multiprocessing.get_context("forkserver")
+
+    def run(
+        self,
+        job: Callable[..., T],
+        *arguments: Any,
+        log: Path,
+        variables: Mapping[str, str] = {},
+        seconds: float = JOB_SECONDS,
+    ) -> T:
+        """Returns or raises what `job(*arguments)` does in a new process, whose output goes to `log`."""
+        context = self.start()
+        log.write_text("")
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=_enter, args=(partial(job, *arguments), self.prepare, variables, log, sender))
+        with receiver:
+            with sender:
+                process.start()
+            try:
+                outcome, trace = _receive(process, receiver, log, seconds)
+            finally:
+                process.kill()  # First, in case it has not made its group yet.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.join()
+        if trace:
+            raise outcome from ChildProcessError(trace)
+        return outcome
+
+
+@contextmanager
+def side_by_side(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads to call `Runner.run` from. On the way out, the jobs that are still running are ended."""
+    threads = ThreadPoolExecutor(count)
+    try:
+        yield threads
+    finally:
+        stop.set()
+        threads.shutdown(cancel_futures=True)
+        stop.clear()
+
+
+def _receive(process: Any, receiver: Connection, log: Path, seconds: float) -> tuple[Any, str | None]:
+    """The job's result, or its error and traceback. A dead job's children may hold the pipe open, so it is watched."""
     deadline = time.monotonic() + seconds
     with suppress(EOFError):
         while process.is_alive():
             if receiver.poll(0.1):
                 return receiver.recv()
             if stop.is_set():
-                return Failure("stopped", "the gate was told to stop")
+                raise Stopped("it was told to stop")
             if time.monotonic() > deadline:
-                return Failure("timed out", f"no result after {seconds:g} seconds")
+                raise TimedOut(f"no result after {seconds:g} seconds")
     process.join(1)
-    return Failure("crashed", f"the engine's process ended with status {process.exitcode}: {last_error(log)}")
+    raise Died(process.exitcode, log.read_text(errors="replace")[-6000:])
 
 
-def _enter(job: Callable[[], Any], log: Path, sender: Connection) -> None:
+def _enter(
+    job: Callable[[], Any],
+    prepare: Callable[[], None] | None,
+    variables: Mapping[str, str],
+    log: Path,
+    sender: Connection,
+) -> None:
     os.setsid()
     orphaned = threading.Thread(target=_die_with_parent, daemon=True)
     orphaned.start()
-    with log.open("w") as file:
+    with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    os.environ.update(variables)
     try:
-        outcome = job()
-    except Failure as failure:
-        outcome = failure
+        if prepare:
+            prepare()
+        message = pickle.dumps((job(), None))
     except BaseException as error:
         traceback.print_exc()
-        outcome = crash(error)
+        message = pickle.dumps((_sendable(error), traceback.format_exc()))
+    sys.stdout.flush()
     with suppress(BrokenPipeError):
-        sender.send(outcome)
+        sender.send_bytes(message)
     orphaned.join()  # An engine's own shutdown is slow, and the parent is about to end the group.
+
+
+def _sendable(error: BaseException) -> Exception:
+    """`error`, or its like where it cannot be pickled (pydantic's) or would end the parent (`SystemExit`)."""
+    if isinstance(error, Exception):
+        with suppress(Exception):
+            return pickle.loads(pickle.dumps(error))
+    return (ValueError if isinstance(error, ValueError) else RuntimeError)(f"{type(error).__name__}: {error}")
 
 
 def _die_with_parent() -> None:

@@ -2,12 +2,13 @@
 
 import importlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.vllm import engine as vllm_engine
 from ci.gate.cases import Case
@@ -18,9 +19,8 @@ Generate = Callable[[list[list[int]]], list[Completion]]
 
 
 class Engine(NamedTuple):
-    start: Callable[[Case, Path, Path], Generate]  # Gets the checkpoint and the log.
-    variables: Mapping[str, str]
-    preload: Sequence[str]
+    start: Callable[[Case, Path], Generate]  # Gets the checkpoint.
+    runner: processes.Runner
     scale_modules: dict[str, str]  # Where in an attention layer it looks for each FP8 scale.
 
 
@@ -30,15 +30,14 @@ def _expand_sooner() -> None:
         vars(importlib.import_module(name))["decode_is_cheaper"] = lambda spec, new, prefix, **sizes: new < 64
 
 
-def _start_core(case: Case, model: Path, log: Path) -> Generate:
+def _start_core(case: Case, model: Path) -> Generate:
     from ci.gate import core_engine
 
     _expand_sooner()
     return core_engine.Engine(model, layout=case.layout, page_size=case.page_size, fp8=case.cache == "fp8").generate
 
 
-def _start_vllm(case: Case, model: Path, log: Path) -> Generate:
-    vllm_engine.enter(log, {})
+def _start_vllm(case: Case, model: Path) -> Generate:
     vllm_engine.load_classes("DeepseekV2ForCausalLM")
     options: dict[str, Any] = {}
     if case.cache == "fp8":
@@ -56,10 +55,9 @@ def _run_sglang_worker(*args: Any, **options: Any) -> None:
     run_scheduler_process(*args, **options)
 
 
-def _start_sglang(case: Case, model: Path, log: Path) -> Generate:
+def _start_sglang(case: Case, model: Path) -> Generate:
     from sglang.srt.entrypoints import engine
 
-    sglang_engine.enter(log, {})
     engine.Engine.run_scheduler_process_func = staticmethod(_run_sglang_worker)
     options: dict[str, Any] = {}
     if case.cache == "fp8":
@@ -73,18 +71,15 @@ def _start_sglang(case: Case, model: Path, log: Path) -> Generate:
     return lambda prompts: sglang_engine.generate(llm, prompts)
 
 
+def _preloading(runner: processes.Runner, *modules: str) -> processes.Runner:
+    return runner if ON_GPU else runner._replace(preload=[*runner.preload, *modules, "ci.gate.smoke"])
+
+
+_CORE = processes.Runner({"OMP_NUM_THREADS": "1"} | ({} if ON_GPU else {"TRITON_INTERPRET": "1"}))
 ENGINES = {
-    "core": Engine(
-        _start_core,
-        {"OMP_NUM_THREADS": "1"} | ({} if ON_GPU else {"TRITON_INTERPRET": "1"}),
-        ["mla_core"],
-        {"k": ""},
-    ),
-    "vllm": Engine(_start_vllm, vllm_engine.VARIABLES, vllm_engine.PRELOAD, dict.fromkeys("kvq", "")),
+    "core": Engine(_start_core, _preloading(_CORE, "mla_core"), {"k": ""}),
+    "vllm": Engine(_start_vllm, _preloading(vllm_engine.RUNNER), dict.fromkeys("kvq", "")),
     "sglang": Engine(
-        _start_sglang,
-        sglang_engine.VARIABLES,
-        [*sglang_engine.PRELOAD, "sglang.srt.models.registry"],
-        dict.fromkeys("kv", "attn_mqa."),
+        _start_sglang, _preloading(sglang_engine.RUNNER, "sglang.srt.models.registry"), dict.fromkeys("kv", "attn_mqa.")
     ),
 }

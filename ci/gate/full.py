@@ -1,6 +1,5 @@
 """The full suite: a model behind the engine's own server, scored by lm-evaluation-harness."""
 
-import functools
 import json
 import math
 import os
@@ -52,8 +51,8 @@ def checks(trial: Trial, threshold: float | None, baseline: str | None) -> list[
     limits = [] if threshold is None else [threshold]
 
     def score(backend: str, result: Result, log: Path) -> float:
-        job = functools.partial(_serve_and_score, trial, backend, log)
-        share, questions = processes.run(processes.context(), job, log, trial.settings.seconds)
+        seconds = trial.settings.seconds
+        share, questions = processes.Runner().run(_serve_and_score, trial, backend, log, log=log, seconds=seconds)
         if not math.isfinite(share):
             raise Failure("missed", f"the score is {share}")
         result.measured = share

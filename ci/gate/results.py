@@ -2,6 +2,7 @@
 
 import json
 import re
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from xml.etree import ElementTree
 
 from rich.table import Table
 from rich.text import Text
+
+from ci.engines import processes
 
 Status = Literal["passed", "missed", "wrong backend", "crashed", "timed out", "stopped"]
 FILES = ("results.json", "junit.xml")
@@ -38,7 +41,19 @@ class Failure(Exception):
         self.status, self.detail = status, _printable(" ".join(detail.split()))
 
 
-def crash(error: BaseException) -> Failure:
+def failure(error: Exception, log: Path) -> Failure:
+    """What an error that a case raised means for its result."""
+    match error:
+        case Failure():
+            return error
+        case processes.Stopped():
+            return Failure("stopped", "the gate was told to stop")
+        case processes.TimedOut():
+            return Failure("timed out", str(error))
+        case processes.Died():
+            return Failure("crashed", f"the engine's process ended with status {error.status}: {last_error(log)}")
+    with log.open("a") as file:
+        traceback.print_exception(error, file=file)
     return Failure("crashed", f"{type(error).__name__}: {error}")
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import transformers
 
-from ci.engines import processes
 from ci.gate.cases import Case, Smoke
 from ci.gate.engines import ENGINES, ON_GPU
 from ci.gate.results import Check, Failure, Result, require_our_backend
@@ -19,8 +18,8 @@ _building = threading.Lock()  # To build a model, transformers changes global st
 
 
 def checks(engine: str, smoke: Smoke, cases: Sequence[Case], scratch: Path) -> list[Check]:
-    os.environ.update(ENGINES[engine].variables)
-    context = processes.context(() if ON_GPU else [*ENGINES[engine].preload, "ci.gate.smoke"])
+    runner = ENGINES[engine].runner
+    runner.start()
     transformers.logging.disable_progress_bar()
 
     def run(case: Case, result: Result, log: Path) -> None:
@@ -30,7 +29,7 @@ def checks(engine: str, smoke: Smoke, cases: Sequence[Case], scratch: Path) -> l
             model = served = checkpoints.published(scratch / case.name / "model", case.model, case.heads)
         if case.cache == "fp8":
             served = checkpoints.with_fp8_scales(model, model.with_name("scaled"), ENGINES[engine].scale_modules)
-        completions = processes.run(context, functools.partial(answer, engine, case, served, log), log, smoke.seconds)
+        completions = runner.run(answer, engine, case, served, log, log=log, seconds=smoke.seconds)
         result.backend, result.kernels = require_our_backend(log)
         with _building:
             reference = agreement.load_reference(model)
@@ -43,7 +42,7 @@ def answer(engine: str, case: Case, model: Path, log: Path) -> list[agreement.Co
     os.environ.update(MLA_CACHE_LAYOUT=case.layout, MLA_PAGE_SIZE=str(case.page_size))
     if not ON_GPU and engine not in case.interpreted:
         os.environ.setdefault("MLA_KERNELS", "torch")
-    generate = ENGINES[engine].start(case, model, log)
+    generate = ENGINES[engine].start(case, model)
     require_our_backend(log)
     return [
         completion for batch in agreement.batches(checkpoints.SIZES["vocab_size"]) for completion in generate(batch)

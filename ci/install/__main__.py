@@ -98,7 +98,7 @@ def check_install(name: str, original: Path | None, work: Path, routes: list[str
     example = "".join(examples.program(ROOT / page, device) for page in ("README.md", "docs/layouts.md"))
     run(python, "-c", example, cwd=home)
     if original:
-        platforms = os.pathsep.join(str(home / "ci" / folder) for folder in ("vllm_cpu", "sglang_cpu"))
+        platforms = os.pathsep.join(str(home / "ci" / "engines" / engine / "cpu") for engine in ("vllm", "sglang"))
         run(python, "-m", "ci.install.installed_engine", name, work / f"{name}-run", cwd=home, PYTHONPATH=platforms)
     found = versions(site)
     ran = "info, the examples and the engine ran" if original else "info and the examples ran"

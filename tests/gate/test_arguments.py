@@ -143,8 +143,7 @@ def test_a_mistake_on_the_command_line_is_named_and_nothing_is_written(
 )
 def test_the_limit_follows_from_the_baseline(stock, ours, failure, tmp_path, monkeypatch):
     scores = iter([stock, ours])
-    monkeypatch.setattr(processes, "context", object)
-    monkeypatch.setattr(processes, "run", lambda *job: full.Score(next(scores), 1319))
+    monkeypatch.setattr(processes.Runner, "run", lambda *job, **options: full.Score(next(scores), 1319))
     (log := tmp_path / "log").write_text("mla_core: hopper kernels")
     trial = full.Trial("vllm", "mla_core", "model", [], sys.executable, None, None, cases.read(cases.DEFAULT).full)
     try:

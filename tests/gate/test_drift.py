@@ -5,7 +5,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
 import pkgutil
 import re
 import sys
@@ -19,12 +18,9 @@ NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def in_engine(engine, job, log):
-    from ci.engines import processes
     from ci.gate import engines
 
-    os.environ.update(engines.ENGINES[engine].variables)
-    context = processes.context(() if engines.ON_GPU else [*engines.ENGINES[engine].preload, "ci.gate.smoke"])
-    return processes.run(context, job, log, seconds=600)
+    return engines.ENGINES[engine].runner._replace(prepare=None).run(job, log=log, seconds=600)
 
 
 @pytest.fixture

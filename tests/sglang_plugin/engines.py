@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 from dataclasses import dataclass, field
 
+from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.models import agreement
@@ -84,7 +85,7 @@ def drive(engine, model, folder, options, both_up=None):
     llm = sglang_engine.start(model, folder / "events", **options)
     completions, infos, rooms = [], [], itertools.count(1)
     if both_up:
-        both_up.wait(sglang_engine.JOB_SECONDS)
+        both_up.wait(processes.JOB_SECONDS)
 
     def generate(prompts, new_tokens=agreement.NEW_TOKENS, into=completions):
         route = {"routed_dp_rank": 0} if "attn_dp_size" in options else {}

@@ -3,13 +3,13 @@
 import functools
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
+from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.models import agreement
@@ -46,14 +46,13 @@ def outcome(request, checkpoint, tmp_path_factory):
     def job(name):
         engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
         run = functools.partial(engines.run, engine, checkpoint(engine.checkpoint), folder)
-        return threads.submit(sglang_engine.in_process, run, folder, engine.variables)
+        return threads.submit(sglang_engine.run, run, log=folder / "log", variables=engine.variables)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
+    with processes.side_by_side(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
         for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
             if ON_GPU and name in ENGINES and name not in UNAVAILABLE:
                 job(name), job(unscaled(name))
         yield lambda name: job(name).result()
-        threads.shutdown(cancel_futures=True)
 
 
 @each(*ENGINES)

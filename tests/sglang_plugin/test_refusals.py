@@ -86,8 +86,7 @@ def messages_of_arguments(path):
 
 @pytest.fixture(scope="module")
 def messages(checkpoint, tmp_path_factory):
-    job = functools.partial(messages_of_arguments, checkpoint("mtp"))
-    return sglang_engine.in_process(job, tmp_path_factory.mktemp("refusals"), {})
+    return sglang_engine.run(messages_of_arguments, checkpoint("mtp"), log=tmp_path_factory.mktemp("refusals") / "log")
 
 
 @pytest.mark.parametrize("case", ARGUMENTS)
@@ -100,8 +99,8 @@ def test_arguments_are_refused(case, messages):
 def test_a_worker_refuses(case, checkpoint, tmp_path):
     options, message = LOADED[case]
     with pytest.raises(RuntimeError, match=f"mla_core cannot start.*{message}"):
-        sglang_engine.in_process(
-            functools.partial(sglang_engine.start, checkpoint("deepseek"), **options), tmp_path, {}
+        sglang_engine.run(
+            functools.partial(sglang_engine.start, checkpoint("deepseek"), **options), log=tmp_path / "log"
         )
 
 
@@ -131,9 +130,9 @@ def install_after_another_plugin():
 
 
 def test_another_plugins_hook_does_not_displace_ours(checkpoint, tmp_path):
-    assert sglang_engine.in_process(install_after_another_plugin, tmp_path, {}) == ["mla_core"]
+    assert sglang_engine.run(install_after_another_plugin, log=tmp_path / "log") == ["mla_core"]
 
 
 def test_a_hook_that_fails_is_not_swallowed(checkpoint, tmp_path):
     with pytest.raises(RuntimeError, match=r"could not hook \S+_create_backend: install an unmodified sglang==1\.0\.1"):
-        sglang_engine.in_process(install_without_a_target, tmp_path, {})
+        sglang_engine.run(install_without_a_target, log=tmp_path / "log")

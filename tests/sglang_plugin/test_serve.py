@@ -15,6 +15,7 @@ pytest.importorskip("requests")
 
 import requests
 
+from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 
@@ -39,7 +40,7 @@ def server(checkpoint, tmp_path):
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
     try:
-        deadline = time.monotonic() + sglang_engine.JOB_SECONDS
+        deadline = time.monotonic() + processes.JOB_SECONDS
         while "Application startup complete" not in (output := log.read_text()) or not listens(port):
             assert process.poll() is None and time.monotonic() < deadline, output
             time.sleep(0.5)
@@ -56,7 +57,7 @@ def test_the_server_answers_as_transformers_does(server, checkpoint):
     with requests.Session() as session:
         session.trust_env = False  # No proxy.
         body = sglang_engine.request([prompt], new_tokens=4)
-        [answer] = session.post(f"{server}/generate", json=body, timeout=sglang_engine.JOB_SECONDS).json()
+        [answer] = session.post(f"{server}/generate", json=body, timeout=processes.JOB_SECONDS).json()
     reference = agreement.load_reference(checkpoint("deepseek"))
     result = agreement.compare(reference, [sglang_engine.completion(prompt, answer)])
     assert result.tokens == 4

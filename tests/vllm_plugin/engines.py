@@ -102,7 +102,6 @@ class Outcome:
 
 
 def run(engine, model, folder):
-    vllm_engine.enter(folder / "log", engine.variables)
     outcome = Outcome()
     with contextlib.ExitStack() as cleanup:
         if "data-parallel" in engine.extras:

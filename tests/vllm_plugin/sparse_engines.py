@@ -65,17 +65,12 @@ class SparseProbe(Probe):
         }
 
 
-def enter(log, variables):
-    vllm_engine.enter(log, variables)
-    vllm_engine.load_classes("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
-
-
 def start(model, **options):
+    vllm_engine.load_classes("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
     return vllm_engine.start(model, **{"attention_backend": "MLA_CORE_SPARSE"} | options)
 
 
 def run(engine, model, folder):
-    enter(folder / "log", engine.variables)
     if "kv_cache_memory_bytes" in engine.options:
         overlook_other_engines()
     llm = start(model, worker_extension_cls=f"{__name__}.SparseProbe", **engine.options)

@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("transformers")
 
+from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.engine import ON_GPU
 from ci.models import agreement, checkpoints
 from tests.vllm_plugin import drafts, engines, models
@@ -37,7 +38,8 @@ def outcome(request, pool, checkpoint, tmp_path_factory):
     def submit(name):
         if name not in jobs:
             engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
-            jobs[name] = pool.submit(engines.run, engine, checkpoint(engine.checkpoint), folder), folder / "log"
+            job, log = (engines.run, engine, checkpoint(engine.checkpoint), folder), folder / "log"
+            jobs[name] = pool.submit(vllm_engine.run, *job, log=log, variables=engine.variables), log
         return jobs[name]
 
     def outcome(name):

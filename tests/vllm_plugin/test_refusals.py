@@ -1,5 +1,6 @@
 """What would give wrong tokens, or cannot work, stops start-up with the reason and the way out."""
 
+import functools
 import os
 
 import pytest
@@ -38,21 +39,16 @@ REFUSALS = {
 }
 
 
-def start(model, log, variables, options):
-    vllm_engine.enter(log, variables)
-    vllm_engine.start(model, **options)
-
-
 @pytest.mark.parametrize("case", REFUSALS)
 def test_start_up_is_refused(case, pool, checkpoint, tmp_path):
     variables, options, message = REFUSALS[case]
+    start = functools.partial(vllm_engine.start, checkpoint("deepseek"), **options)
     with pytest.raises(ValueError, match=message):
-        pool.submit(start, checkpoint("deepseek"), tmp_path / "log", variables, options).result()
+        vllm_engine.run(start, log=tmp_path / "log", variables=variables)
 
 
-def reasons_for_what_needs_gpus(model, log):
+def reasons_for_what_needs_gpus(model):
     """These options would be dropped, or fail for other reasons, before a CPU engine met the backend."""
-    vllm_engine.enter(log, {})
     from vllm import EngineArgs
     from vllm.config import CUDAGraphMode, set_current_vllm_config
     from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper as Wrapper
@@ -88,7 +84,7 @@ def reasons_for_what_needs_gpus(model, log):
 
 
 def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
-    assert pool.submit(reasons_for_what_needs_gpus, checkpoint("deepseek"), tmp_path / "log").result() == {
+    assert vllm_engine.run(reasons_for_what_needs_gpus, checkpoint("deepseek"), log=tmp_path / "log") == {
         "plain": [],
         "references": ["MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"],
         "use_pcp": ["PCP not supported: drop --prefill-context-parallel-size"],

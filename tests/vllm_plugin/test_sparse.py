@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("transformers")
 
+from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.engine import ON_GPU
 from ci.models import agreement, sparse_weights
 from tests.vllm_plugin import drafts, sparse_engines
@@ -36,7 +37,8 @@ def outcome(request, pool, models, tmp_path_factory):
         engine = sparse_engines.stock(ENGINES[name]) if stock else ENGINES[name]
         if repr(engine) not in jobs:
             folder = tmp_path_factory.mktemp(f"engine-{name}{'-stock' * stock}-")
-            jobs[repr(engine)] = pool.submit(sparse_engines.run, engine, models[engine.checkpoint], folder), folder
+            job, log = (sparse_engines.run, engine, models[engine.checkpoint], folder), folder / "log"
+            jobs[repr(engine)] = pool.submit(vllm_engine.run, *job, log=log, variables=engine.variables), folder
         return jobs[repr(engine)]
 
     tests = [item for item in request.session.items if item.path == request.path and "name" in item.fixturenames]

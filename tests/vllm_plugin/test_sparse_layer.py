@@ -27,7 +27,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def results(pool, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sparse-layer-")
-    return pool.submit(run_cases, checkpoints.sparse(folder / "model"), folder).result()
+    return vllm_engine.run(run_cases, checkpoints.sparse(folder / "model"), folder, log=folder / "log")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -40,7 +40,6 @@ def test_positions_find_their_keys(case, results):
 
 
 def run_cases(model, folder):
-    vllm_engine.enter(folder / "log", {})
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager

@@ -1,5 +1,6 @@
 """What the sparse backend cannot do stops start-up with the reason and the way out."""
 
+import functools
 import pickle
 
 import pytest
@@ -42,12 +43,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reasons(pool, model):
-    return pool.submit(find_reasons, model).result()
+    return vllm_engine.run(find_reasons, model, log=model / "log")
 
 
 def find_reasons(model):
     """Asks as vLLM does. Most of these options would fail for other reasons before a CPU engine met the backend."""
-    vllm_engine.enter(model / "log", {})
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.platforms.interface import DeviceCapability
@@ -75,14 +75,13 @@ def test_there_is_one_reason_and_a_way_out(case, reasons):
     assert reason.startswith(REFUSALS[case][2])
 
 
-def start(model, log, backend):
-    sparse_engines.enter(log, {})
-    vllm_engine.start(model, attention_backend=backend)
+def start(model, backend):
+    sparse_engines.start(model, attention_backend=backend)
 
 
 def test_each_name_points_to_the_other(pool, model, checkpoint, tmp_path):
-    dense = pool.submit(start, model, tmp_path / "dense", "MLA_CORE")
-    sparse = pool.submit(start, checkpoint("deepseek"), tmp_path / "sparse", "mla_core_sparse")
+    dense = pool.submit(vllm_engine.run, start, model, "MLA_CORE", log=tmp_path / "dense")
+    sparse = pool.submit(vllm_engine.run, start, checkpoint("deepseek"), "mla_core_sparse", log=tmp_path / "sparse")
     with pytest.raises(ValueError, match="'sparse not supported: use --attention-backend MLA_CORE_SPARSE'"):
         dense.result()
     with pytest.raises(ValueError, match="non-sparse not supported: use --attention-backend MLA_CORE or"):
@@ -105,5 +104,6 @@ def unpickle_before_any_plugin(pickled):
     return pickle.loads(pickled).get_class().get_name()
 
 
-def test_the_name_reaches_the_engine_that_a_server_spawns(pool):
-    assert pool.submit(unpickle_before_any_plugin, pool.submit(pickled_name).result()).result() == "MLA_CORE_SPARSE"
+def test_the_name_reaches_the_engine_that_a_server_spawns(pool, tmp_path):
+    run = functools.partial(vllm_engine.RUNNER._replace(prepare=None).run, log=tmp_path / "log")
+    assert run(unpickle_before_any_plugin, run(pickled_name)) == "MLA_CORE_SPARSE"

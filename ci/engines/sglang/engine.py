@@ -2,22 +2,16 @@
 
 import functools
 import multiprocessing
-import os
-import pickle
-import signal
 import socket
-import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ci.engines import processes
 from ci.models import agreement
 
 ON_GPU = torch.cuda.is_available()
-JOB_SECONDS = 900.0
 PRELOAD = ["sglang.srt.entrypoints.engine", "sglang.srt.models.deepseek_v2", __name__]
 
 VARIABLES = {
@@ -58,49 +52,14 @@ OPTIONS: dict[str, Any] = {
 )
 
 
-def in_process(job: Callable[[], Any], folder: Path, variables: Mapping[str, str]) -> Any:
-    """Returns or raises what `job` does, and leaves its output in `folder / "log"`.
-
-    A worker that fails kills its parent, so a pool will not do. Without a GPU, jobs are forks of a process that has
-    imported SGLang, which is slow to do. That process reads `VARIABLES`, so set them first.
-    """
-    multiprocessing.set_forkserver_preload(PRELOAD)
-    context: Any = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-    process = context.Process(target=_enter, args=(job, folder, variables))
-    process.start()
-    process.join(JOB_SECONDS)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    if not (folder / "result").exists():
-        raise RuntimeError(f"the engine died:\n{(folder / 'log').read_text(errors='replace')[-6000:]}")
-    result = pickle.loads((folder / "result").read_bytes())
-    if isinstance(result, Exception):
-        raise result
-    return result
+def _fork_workers() -> None:
+    """SGLang would spawn them, and each would import it again."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda method, force=False: None
 
 
-def enter(log: Path, variables: Mapping[str, str]) -> None:
-    """A job's first call: sends the process's output to `log`, and sets its environment."""
-    with log.open("w") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    os.environ.update(variables)
-    if not ON_GPU:  # SGLang would spawn its workers, and each would import it again.
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda method, force=False: None
-
-
-def _enter(job: Callable[[], Any], folder: Path, variables: Mapping[str, str]) -> None:
-    os.setsid()
-    enter(folder / "log", variables)
-    try:
-        result = job()
-    except (ValueError, ImportError) as refusal:
-        result = refusal
-    except Exception:
-        result = RuntimeError(traceback.format_exc())
-    (folder / "result").write_bytes(pickle.dumps(result))
-    os._exit(0)  # The engine's own shutdown is slow, and the caller ends its workers.
+RUNNER = processes.Runner(VARIABLES) if ON_GPU else processes.Runner(VARIABLES, PRELOAD, _fork_workers)
+run = RUNNER.run
 
 
 def free_port() -> int:

@@ -6,7 +6,6 @@ engines start side by side; then each has the GPU to itself in turn.
 
 import functools
 import itertools
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -70,11 +69,10 @@ def measure(engine: Engine, folder: Path, turn: Turn) -> dict[str, Timing]:
 
 
 def compare(engines: list[Engine], root: Path) -> Timings:
-    os.environ.update(sglang_engine.VARIABLES)
     folders = {engine: throughput.write_config(engine.heads, root / "-".join(map(str, engine))) for engine in engines}
 
     def run(engine: Engine, turn: Turn) -> dict[str, Timing]:
-        return sglang_engine.in_process(functools.partial(measure, engine, folders[engine], turn), folders[engine], {})
+        return sglang_engine.run(measure, engine, folders[engine], turn, log=folders[engine] / "log")
 
     return throughput.take_turns(engines, run)
 

@@ -1,15 +1,12 @@
 """Starts the real vLLM, each engine in a process of its own: on the GPU if there is one, else in the interpreter."""
 
-import multiprocessing
-import os
-import traceback
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ci.engines import processes
 from ci.models import agreement
 
 ON_GPU = torch.cuda.is_available()
@@ -47,23 +44,6 @@ OPTIONS: dict[str, Any] = {
 )
 
 
-def processes(count: int) -> ProcessPoolExecutor:
-    """A new process for each job. Without a GPU they are forks of one that has imported vLLM, which is slow to do."""
-    os.environ.update(VARIABLES)
-    multiprocessing.set_forkserver_preload(PRELOAD)
-    context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-    return ProcessPoolExecutor(count, mp_context=context, max_tasks_per_child=1)
-
-
-def enter(log: Path, variables: Mapping[str, str]) -> None:
-    """A job's first call: sends the process's output to `log`, and sets its environment."""
-    with log.open("w") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    os.environ.update(variables)
-    load_classes(*ARCHITECTURES)
-
-
 def load_classes(*architectures: str) -> None:
     """Else vLLM starts a process to inspect each."""
     from vllm import ModelRegistry
@@ -72,18 +52,16 @@ def load_classes(*architectures: str) -> None:
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
+RUNNER = processes.Runner(VARIABLES, () if ON_GPU else PRELOAD, functools.partial(load_classes, *ARCHITECTURES))
+run = RUNNER.run
+
+
 def start(model: Path | str, **options: Any) -> Any:
     from vllm import LLM, plugins
 
     if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
         plugins.load_general_plugins()
-    try:
-        return LLM(str(model), **OPTIONS | options)
-    except Exception as error:
-        traceback.print_exc()
-        if isinstance(error, ValueError):  # Those from pydantic cannot be sent to another process.
-            raise ValueError(str(error)) from error
-        raise
+    return LLM(str(model), **OPTIONS | options)
 
 
 def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:

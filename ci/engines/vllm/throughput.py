@@ -59,7 +59,6 @@ def time_batch(llm: Any, prompts: list[list[int]], by_requests: dict[int, float]
 
 
 def start(engine: Engine, folder: Path) -> Any:
-    vllm_engine.enter(folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
     tokens = max(requests * (length + 2 * DECODE_STEPS + 128) for requests, length in TRAFFIC.values())
     return vllm_engine.start(
         throughput.write_config(engine.heads, folder),
@@ -93,17 +92,14 @@ def measure(engine: Engine, folder: Path, turn: Turn) -> Measured:
 
 
 def compare(engines: list[Engine], root: Path) -> dict[Engine, Measured]:
-    with vllm_engine.processes(len(engines)) as pool:
+    def run(engine: Engine, turn: Turn) -> Measured:
+        log, variables = Path(tempfile.mkdtemp(dir=root), "log"), {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        try:
+            return vllm_engine.run(measure, engine, log.parent, turn, log=log, variables=variables)
+        except Exception as error:
+            raise RuntimeError(f"{error}\n{log.read_text(errors='replace')}") from error
 
-        def run(engine: Engine, turn: Turn) -> Measured:
-            log = Path(tempfile.mkdtemp(dir=root), "log")
-            log.touch()  # The process may die before it writes one.
-            job = pool.submit(measure, engine, log.parent, turn)
-            if error := job.exception():
-                raise RuntimeError(f"{error.__cause__ or error}\n{log.read_text(errors='replace')}")
-            return job.result()
-
-        return throughput.take_turns(engines, run)
+    return throughput.take_turns(engines, run)
 
 
 def report_graphs(times: dict[Engine, GraphTimes], console: Console) -> None:
