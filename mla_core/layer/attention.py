@@ -16,19 +16,19 @@ from mla_core.cache.update import update_cache_
 from mla_core.expanded.extend import extend
 from mla_core.expanded.plan import ExtendPlan, Lengths
 from mla_core.layer import weights
-from mla_core.layer.config import read_config, rotary
+from mla_core.layer.config import read_config
+from mla_core.layer.rope import rotary
 from mla_core.layer.routing import MixedStep, plan_mixed
 from mla_core.runtime import checks, devices
 from mla_core.runtime.compile import opaque
 
-NORM_EPSILON = 1e-6  # As in transformers, where these two norms do not follow `rms_norm_eps`.
-
 
 class MLAAttention(nn.Module):
-    """Built from a model's `config.json`, as a dict, and the checkpoint `tensors` whose names begin with `prefix`.
+    """One tensor-parallel rank of a model's attention layer, for inference without an engine.
 
+    It is built from the model's `config.json`, as a dict, and the checkpoint `tensors` whose names begin with `prefix`.
     It keeps the heads of rank `tp_rank` among `tp_size`. The ranks' outputs add up to the layer's: the caller owns
-    that all-reduce. It is for inference, and computes no gradient.
+    that all-reduce. It computes no gradient.
     """
 
     input_weight: torch.Tensor
@@ -50,7 +50,7 @@ class MLAAttention(nn.Module):
         device: torch.device | str = "cuda",
     ) -> None:
         super().__init__()
-        self._geometry = geometry = read_config(config)
+        self._geometry = geometry = read_config(config, prefix)
         loaded = weights.load(geometry, tensors, prefix, tp_rank, tp_size)
         device = devices.resolve(device)
         if dtype not in checks.FLOATS or (dtype == torch.float32 and device.type != "cpu"):
@@ -121,23 +121,24 @@ class MLAAttention(nn.Module):
         return functional.linear(attended * gate.sigmoid() if geometry.gated else attended, self.output_weight)
 
     def _project(self, hidden: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The query, the latent, the key's rope part and the gate, which may be empty. Nothing is rotated yet."""
+        """Projects `hidden` to the query, the latent, the key's rope part and the gate, if any. Nothing is rotated."""
         geometry, heads = self._geometry, self.heads
         query_width = geometry.query_rank or heads * (geometry.nope_dim + self.rope_dim)
         widths = [query_width, self.latent_dim, self.rope_dim, heads * geometry.value_dim * geometry.gated]
         q, latent, k_rope, gate = functional.linear(hidden, self.input_weight).split(widths, 1)
         if self.query_up_weight is not None:
-            q = functional.rms_norm(q, [query_width], self.query_norm_weight, NORM_EPSILON)
+            q = functional.rms_norm(q, [query_width], self.query_norm_weight, geometry.norm_epsilon)
             q = functional.linear(q, self.query_up_weight)
         if geometry.query_growth:
             rate, period = geometry.query_growth
             q.mul_(1 + rate * (positions[:, None] // period).float().log1p())
-        latent = functional.rms_norm(latent, [self.latent_dim], self.latent_norm_weight, NORM_EPSILON)
+        latent = functional.rms_norm(latent, [self.latent_dim], self.latent_norm_weight, geometry.norm_epsilon)
         if geometry.latent_factor != 1:
             latent *= geometry.latent_factor
         return q.unflatten(1, (heads, -1)), latent, k_rope, gate
 
     def _expand(self, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Up-projects latents to each head's keys and values, by W_UK and W_UV."""
         weight, nope = self.latent_up_weight, self._geometry.nope_dim
         expanded = functional.linear(latent, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
         return expanded[..., :nope], expanded[..., nope:]
@@ -190,16 +191,19 @@ class MLAAttention(nn.Module):
 
 @opaque()  # torch.compile takes no `out=` that is transposed.
 def _absorb(q: torch.Tensor, weight: torch.Tensor, cache: KVCache, step: Step, scale: float, out: torch.Tensor) -> None:
-    """KV-B's key rows go into the query, and its value rows onto the result. The products are head-major."""
+    """The absorbed path: W_UK goes into the query, `decode` attends to latents, and W_UV goes onto its output.
+
+    `weight` holds both matrices, and the products are head-major.
+    """
     nope = weight.shape[1] - out.shape[2]
     q_latent = q.new_empty(*q.shape[:2], cache.spec.latent_dim)
     torch.bmm(q[..., :nope].transpose(0, 1), weight[:, :nope], out=q_latent.transpose(0, 1))
-    means = decode((q_latent, q[..., nope:]), cache, step, scale=scale)
-    torch.bmm(means.transpose(0, 1), weight[:, nope:].mT, out=out.transpose(0, 1))
+    attended = decode((q_latent, q[..., nope:]), cache, step, scale=scale)
+    torch.bmm(attended.transpose(0, 1), weight[:, nope:].mT, out=out.transpose(0, 1))
 
 
 def _check_path(cache: KVCache, path: Step | ExtendPlan, tokens: int) -> None:
-    """What `decode` or `extend` would find only once the cache is written."""
+    """Refuses a bad step before the cache is written: `decode` and `extend` would find it only afterwards."""
     if isinstance(path, Step):
         check_step(cache, path)
         if checks.values_wanted(cache.device):

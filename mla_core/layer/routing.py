@@ -15,7 +15,7 @@ from mla_core.runtime import checks
 
 
 class MixedStep(NamedTuple):
-    """What `MLAAttention.plan` returns. Every layer reuses it, until the builder's next `build`."""
+    """One step's tokens, and the path that each takes. Every layer reuses it, until the builder's next `build`."""
 
     positions: torch.Tensor
     slots: torch.Tensor
@@ -26,7 +26,10 @@ class MixedStep(NamedTuple):
 def plan_mixed(
     geometry: Geometry, builder: MetadataBuilder, page_table: torch.Tensor, query_lens: Lengths, prefix_lens: Lengths
 ) -> MixedStep:
-    """A request's path depends on its own lengths alone. Only the absorbed path is batch-invariant."""
+    """Finds each token's position and slot, sends each request down the cheaper path, and plans both paths.
+
+    A request's path depends on its own lengths alone. Only the absorbed path is batch-invariant.
+    """
     spec, heads, device = builder.spec, builder.heads, builder.device
     query_lens, prefix_lens = check_lengths(page_table, query_lens, prefix_lens, device)
     lengths = [prefix + new for prefix, new in zip(prefix_lens, query_lens, strict=True)]
@@ -68,6 +71,6 @@ def plan_mixed(
 
 
 def _index(ascending: torch.Tensor, device: torch.device) -> slice | torch.Tensor:
-    """A slice where one will do, so that nothing is copied."""
+    """An index that selects these rows: a slice where one will do, so that nothing is copied."""
     first, last = int(ascending[0]), int(ascending[-1])
     return slice(first, last + 1) if last - first + 1 == len(ascending) else upload(ascending, device)

@@ -15,7 +15,7 @@ _IGNORED = ("indexer.", "rotary_emb.", "k_scale", "v_scale", "kv_scale")
 
 
 class Weights(NamedTuple):
-    """Matrices are `[outputs, inputs]`, as in the checkpoint."""
+    """One rank's weights. Matrices are `[outputs, inputs]`, as in the checkpoint."""
 
     input: torch.Tensor  # All that reads the hidden state, stacked: the query or its LoRA, KV-A, and the gate.
     query_norm: torch.Tensor | None
@@ -26,9 +26,8 @@ class Weights(NamedTuple):
 
 
 def load(geometry: Geometry, tensors: Mapping[str, torch.Tensor], prefix: str, rank: int, ranks: int) -> Weights:
-    """Views of `tensors` where they can be. Each matrix is cut by head, so that a head's rows stay together."""
+    """Picks one rank's weights out of a checkpoint, as views where it can. A head's rows stay together."""
     checks.instance("tensors", tensors, Mapping)
-    checks.instance("prefix", prefix, str)
     checks.integer("tp_size", ranks, 1)
     checks.integer("tp_rank", rank, 0, ranks - 1)
     prefix = prefix.removesuffix(".") + "." if prefix else ""
@@ -74,6 +73,7 @@ def load(geometry: Geometry, tensors: Mapping[str, torch.Tensor], prefix: str, r
 
 
 def _real_values(tensors: Mapping[str, torch.Tensor], name: str, shape: tuple[int, ...], layout: str) -> torch.Tensor:
+    """The tensor of that name, dequantised if it is FP8."""
     tensor = _find(tensors, name, shape, layout)
     if tensor.dtype in checks.FLOATS:
         return tensor

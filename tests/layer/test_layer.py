@@ -106,12 +106,12 @@ def hidden_states(tokens, seed=1):
     return torch.randn(tokens, 64, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
 
 
-def kimi_k3_formula(tensors, hidden):
+def kimi_k3_formula(tensors, hidden, epsilon=1e-6):
     def project(name, x):
         return x @ tensors[f"{name}.weight"].T
 
     def norm(name, x):
-        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * tensors[f"{name}.weight"]
+        return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * tensors[f"{name}.weight"]
 
     q = project("q_b_proj", norm("q_a_layernorm", project("q_a_proj", hidden))).unflatten(1, (-1, 192))
     latent, shared = project("kv_a_proj_with_mqa", hidden).split([512, 64], 1)
