@@ -33,13 +33,9 @@ class Call(NamedTuple):
     parts: tuple[torch.Tensor, ...]  # Of the query.
     query: Query
     cache: KVCache
-    out: torch.Tensor
-    lse: torch.Tensor | None
+    out: torch.Tensor | None
+    return_lse: bool
     workspace: torch.Tensor | None
-
-    @property
-    def result(self) -> Result:
-        return self.out if self.lse is None else (self.out, self.lse)
 
 
 class Lookup(NamedTuple):
@@ -88,26 +84,24 @@ def check_call(
 
     if workspace is not None:
         _check_workspace(workspace, device)
-    if out is None:
-        out = empty_result(first, cache)
-    else:
+    if out is not None:
         checks.tensor("out", out, (*first.shape[:2], spec.latent_dim), FLOATS, device)
         checks.writable("out", out)
-    lse = out.new_empty(out.shape[:2], dtype=torch.float32) if return_lse else None
-    return Call(parts, query, cache, out, lse, workspace)
+    return Call(parts, query, cache, out, return_lse, workspace)
 
 
 def run_reference(call: Call, reference: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> Result:
     """`reference` takes the real query."""
     out, lse = reference(torch.cat([part.float() for part in call.parts], -1) * call.query.scale)
-    call.out.copy_(out)
-    return call.out if call.lse is None else (call.out, lse)
+    out = (empty_result(call.parts[0], call.cache) if call.out is None else call.out).copy_(out)
+    return (out, lse) if call.return_lse else out
 
 
 def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
-    cache, query, heads, family, result = call.cache, call.query, planner.heads, planner.family, rows_of(call.out)
+    cache, query, heads, family = call.cache, call.query, planner.heads, planner.family
+    given = [] if call.out is None else [rows_of(call.out)]
     invariant, listed = planner.batch_invariant, lookup.slots is not None
-    if family == "hopper" and not (cache.is_regular and is_regular(query.latent, query.rope, result)):
+    if family == "hopper" and not (cache.is_regular and is_regular(query.latent, query.rope, *given)):
         if invariant:  # Whether strides count depends on the batch, and the kernels' bits differ.
             raise ValueError(f"with batch_invariant=True, {hopper.NEEDS}")
         warnings.warn(f"attention runs the slower portable kernel: {hopper.NEEDS}", stacklevel=4)
@@ -115,8 +109,10 @@ def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
     shape = tuning.Shape(cache.spec, heads * lookup.max_query_len, call.parts[0].dtype, listed, invariant)
     config = tuning.decode_config(shape, planner.config, planner.gpu, family)
     partials = _scratch(call.workspace, planner, config.partial_dtype)
-    out = Output(result, call.lse, partials, planner.partial_rows, constants(cache.spec.latent_dim))
-    tokens, table = call.out.shape[0], lookup.table
+    result = empty_result(call.parts[0], cache) if call.out is None else call.out
+    lse = result.new_empty(result.shape[:2], dtype=torch.float32) if call.return_lse else None
+    out = Output(rows_of(result), lse, partials, planner.partial_rows, constants(cache.spec.latent_dim))
+    tokens, table = result.shape[0], lookup.table
     batch = Batch(planner.plan, table, table.stride(0), heads, tokens * heads, lookup.tree, lookup.slots, lookup.mode)
     if invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
@@ -125,7 +121,7 @@ def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
     elif tokens:
         _attend(batch, call, out, planner, config.attend)
         _combine(batch, cache, out, planner, config)
-    return call.result
+    return result if lse is None else (result, lse)
 
 
 def scratch_bytes(partial_rows: int, latent_dim: int, dtype: torch.dtype) -> int:

@@ -69,7 +69,7 @@ def decode(
     builder = step.builder
     call = bind.check_call(q, cache, builder, scale, q_scale, out, workspace, return_lse)
     if checks.values_wanted(cache.device):
-        check_values(cache, step, call.out.shape[0])
+        check_values(cache, step, call.parts[0].shape[0])
     if builder.family == "torch":
         return bind.run_reference(call, lambda real: reference_decode(real, cache, step, scale))
     lookup = bind.Lookup(step.page_table, step.max_query_len, step.mode, tree=step.tree_mask)

@@ -69,7 +69,7 @@ def sparse_attention(
     """
     checks.instance("cache", cache, KVCache)
     call = bind.check_call(q, cache, None, scale, q_scale, out, workspace, return_lse)
-    (tokens, heads, _), device, slots = call.out.shape, cache.device, len(cache.storage) * cache.spec.page_size
+    (tokens, heads, _), device, slots = call.parts[0].shape, cache.device, len(cache.storage) * cache.spec.page_size
     checks.integer("q's head count", heads, 1)
     checks.integer("q's token count", tokens, 0, most_tokens(heads))
     checks.integer("the cache's slot count", slots, 0, MAX_SLOTS)

@@ -22,6 +22,7 @@ def launch(
     """
     key, index = (kernel.fn, device, variant), device.index if device.type == "cuda" else -1
     with torch.cuda.device(index):
+        torch.cuda.set_device(index)  # A new thread has no CUDA context until this, and TMA's encoder needs one.
         if variant is not None and (compiled := _compiled.get(key)):
             compiled[(*grid, 1, 1)](*args, stream=triton.runtime.driver.active.get_current_stream(index))
         else:

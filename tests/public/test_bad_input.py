@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mla_core as mla
 from mla_core.testing.pools import all_bytes
@@ -137,6 +138,14 @@ def wide(s, width):
     return s.v.new_zeros(len(s.v), HEADS, width)
 
 
+def repeated(tensor, count):
+    return tensor[:1].expand(count, *tensor.shape[1:])
+
+
+def many_heads(s, count):
+    return s.absorbed[:, :1].expand(-1, count, -1)
+
+
 MISMATCHES = [
     ("decode", other_cache, "step was built for"),
     ("extend", other_cache, "plan is for"),
@@ -177,6 +186,8 @@ LIMITS = [
     ("decode", lambda s: {"q": one_more(s.absorbed), "out": None}, "max_tokens is 5"),
     ("decode", lambda s: {"workspace": s.workspace[:64]}, "workspace has 64 bytes"),
     ("decode", lambda s: {"workspace": s.workspace[1:]}, "workspace must be contiguous, aligned to 16 bytes"),
+    ("sparse_attention", lambda s: {"q": repeated(s.absorbed, 2**24 + 1), "out": None}, "token count is 16777217"),
+    ("sparse_attention", lambda s: {"q": many_heads(s, 2**28), "out": None}, "token count is 5"),
     ("page_table_from_slots", lambda s: {"page_size": 2**20 + 1}, "page_size is 1048577"),
     ("pack_tree_mask", lambda s: {"mask": s.mask[:, :1].repeat(1, 65)}, "mask has 65 columns"),
     ("prefill", lambda s: {"q": wide(s, 400), "k": wide(s, 400), "out": None}, "q is 400"),
@@ -249,6 +260,20 @@ def test_mismatches_limits_and_values_on_the_device(name, change, message, check
     with pytest.raises((ValueError, TypeError), match=message):
         public(name)(**arguments)
     assert torch.equal(bytes_of(scene, workspace=True), before)
+
+
+class NoAllocation(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not re.search("empty|zeros", str(op)), f"{op} ran before the refusal"
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("name", "change", "message"), LIMITS, ids=[f"{row[0]}: {row[2]}" for row in LIMITS])
+def test_a_call_past_a_limit_is_refused_before_it_allocates(name, change, message, device):
+    scene = make_scene(device)
+    arguments = {key: value for key, value in (arguments_of(name, scene) | change(scene)).items() if key != "out"}
+    with NoAllocation(), pytest.raises((ValueError, TypeError), match=message):
+        public(name)(**arguments)
 
 
 @pytest.mark.parametrize(

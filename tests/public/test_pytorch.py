@@ -1,6 +1,7 @@
 """PyTorch's conventions: `torch.compile`, its global defaults, the current stream, and the tensors' own device."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -194,6 +195,40 @@ def test_an_op_runs_on_the_current_stream(name, device, kernels):
         torch.cuda._sleep(100_000_000)
         torch._foreach_copy_(operands, saved)
         assert_same(run(public(name), name, scene), want)
+
+
+def in_a_new_thread(function):
+    def call(**arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, **arguments).result()
+
+    return call
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("check", ["0", pytest.param("1", marks=pytest.mark.gpu)])
+def test_an_op_runs_in_a_thread_that_has_made_no_cuda_call(name, check, device, monkeypatch):
+    """Such a thread has no CUDA context. Both scenes stay alive, so that the second needs descriptors of its own."""
+    monkeypatch.setenv("MLA_CHECK", check)
+    first, second = make_scene(device), make_scene(device)
+    want = run(public(name), name, first)
+    assert_same(run(in_a_new_thread(public(name)), name, second), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_a_new_thread_can_add_an_op_to_a_capture(name, device):
+    first, second = make_scene(device), make_scene(device)
+    want, graph, stream = run(public(name), name, first), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def on_the_stream(**arguments):
+        torch.cuda.set_stream(stream)
+        return public(name)(**arguments)
+
+    with torch.cuda.graph(graph, stream=stream):
+        got = run(in_a_new_thread(on_the_stream), name, second)
+    graph.replay()
+    assert_same(got, want)
 
 
 @pytest.mark.gpu
