@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import mla_core as mla
 from mla_core.bench.cells import Cell, Contestant, Options
-from mla_core.bench.decoders import PEER_BOUND
+from mla_core.bench.decoders import PEER_BOUND, bind
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import DTYPE_NAMES, SCALE, Batch, Case, Shape, parse_traffic
 from mla_core.reference import cache as reference
@@ -80,6 +80,30 @@ def flashmla_decoder(ops: Any, requests: int) -> Callable[..., tuple[torch.Tenso
     return attend
 
 
+def fa3(ops: Any, indices: torch.Tensor) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """As `flashmla_prefill`, for these lists, whose -1s come last. vLLM's default on Hopper for a 16-bit cache.
+
+    Each query token is a request, and its list a table of pages of one token. As in vLLM, the kernel chooses its own
+    splits and plans in every call.
+    """
+    (tokens, top_k), lengths = indices.shape, (indices >= 0).sum(1, dtype=torch.int32)
+    forward = bind(
+        ops.fwd, cu_seqlens_q=torch.arange(tokens + 1, dtype=torch.int32, device=indices.device), seqused_k=lengths,
+        max_seqlen_q=1, max_seqlen_k=top_k, softmax_scale=SCALE, is_causal=True, window_size_left=-1,
+        window_size_right=-1, softcap=0.0, is_rotary_interleaved=True, num_splits=0, sm_margin=0, cp_world_size=1,
+        cp_rank=0,
+    )  # fmt: skip
+
+    def attend(q: torch.Tensor, cache: mla.KVCache, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        widths = (cache.spec.latent_dim, cache.spec.rope_dim)
+        q_latent, q_rope = q.split(widths, -1)
+        latents, ropes = cache.storage.view(-1, 1, 1, sum(widths)).split(widths, -1)
+        out, lse, *_ = forward(q=q_rope, k=ropes, v=latents, q_v=q_latent, page_table=indices)
+        return out, lse.T
+
+    return attend
+
+
 def _cell(case: Case, options: Options) -> Cell:
     def prepare() -> list[Contestant]:
         batch = SparseBatch(case, options.device, options.pool_tokens)
@@ -102,13 +126,8 @@ def _cell(case: Case, options: Options) -> Cell:
 
 
 def _peers(batch: SparseBatch, peers: Peers) -> list[Contestant]:
-    """Each way in which vLLM calls FlashMLA on this input. The copy that pads the heads is not timed."""
+    """Each way in which vLLM attends to this input. Counting the lists and padding the heads are not timed."""
     spec, heads = batch.case.spec, batch.case.shape.heads
-    if spec.dtype == torch.float16 or heads > 2 * PEER_HEADS:
-        peers.leave_out("FlashMLA in some cells", "its sparse kernels take neither fp16 nor over 128 heads")
-        return []
-    if not (ops := peers.ops("flashmla")):
-        return []
 
     def peer(name: str, attend: Callable[..., tuple[torch.Tensor, ...]], q: torch.Tensor) -> Contestant:
         def launch(layer: int) -> torch.Tensor:
@@ -116,8 +135,17 @@ def _peers(batch: SparseBatch, peers: Peers) -> list[Contestant]:
 
         return Contestant(name, "peer", launch, batch.layers, batch.error, PEER_BOUND)
 
-    padded, prefill = F.pad(batch.q, (0, 0, 0, -heads % PEER_HEADS)), functools.partial(flashmla_prefill, ops)
-    if spec.is_packed:
-        forms = {"flashmla": len(batch.q), "flashmla-mixed": 1}
-        return [peer(name, flashmla_decoder(ops, requests), padded) for name, requests in forms.items()]
-    return [peer("flashmla", prefill, padded), *[peer("flashmla-narrow", prefill, batch.q)] * (heads in NARROW_HEADS)]
+    found = []
+    if not spec.is_fp8 and (ops := peers.ops("fa3")):
+        found.append(peer("fa3", fa3(ops, batch.indices), batch.q))
+    if spec.dtype == torch.float16 or heads > 2 * PEER_HEADS:
+        peers.leave_out("FlashMLA in some cells", "its sparse kernels take neither fp16 nor over 128 heads")
+    elif ops := peers.ops("flashmla"):
+        padded, prefill = F.pad(batch.q, (0, 0, 0, -heads % PEER_HEADS)), functools.partial(flashmla_prefill, ops)
+        if spec.is_fp8:
+            forms = {"flashmla": len(batch.q), "flashmla-mixed": 1}
+            found += [peer(name, flashmla_decoder(ops, requests), padded) for name, requests in forms.items()]
+        else:
+            found.append(peer("flashmla", prefill, padded))
+            found += [peer("flashmla-narrow", prefill, batch.q)] * (heads in NARROW_HEADS)
+    return found

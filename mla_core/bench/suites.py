@@ -14,7 +14,7 @@ SUITES = {
     "bf16-query": Suite("a bf16 query over an FP8 cache, against an FP8 query", decode.wide_query, _WORK),
     "invariant": Suite("batch_invariant=True, against the default and one-split FA3", decode.invariant, _CASE),
     "tree": Suite("a random tree of new tokens, against a chain", decode.tree, _CASE),
-    "sparse": Suite("sparse_attention over the top 2048, against FlashMLA's sparse kernels", sparse.cells, _CASE),
+    "sparse": Suite("sparse_attention over the top 2048, against FlashAttention-3 and FlashMLA", sparse.cells, _CASE),
     "portable": Suite("the portable kernels, against vLLM's TRITON_MLA", decode.portable, _CASE),
     "build": Suite("the device time of MetadataBuilder.build", decode.build, _CASE),
     "step": Suite("61 layers with planning, against the peers with theirs", decode.step, _CASE),

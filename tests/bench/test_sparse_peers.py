@@ -26,6 +26,7 @@ def test_a_list_holds_distinct_keys_that_its_token_may_see(device):
     for token, slots in enumerate(batch.indices.tolist()):
         pages = batch.page_table[token // 4].tolist()
         visible = {pages[position // 64] * 64 + position % 64 for position in range(2047 + token % 4)}
+        assert slots == sorted(slots, key=lambda slot: slot < 0)  # FlashAttention-3 needs the -1s last.
         assert len(visible & set(slots)) == min(len(visible), 2048) == 2048 - slots.count(-1)
 
 
@@ -61,6 +62,20 @@ def test_sparse_attention_agrees_with_flashmla(spec, heads, tokens, kernels, see
     # Each side may be 0.004 from the exact result.
     assert max(map(relative_error, out, want[:, :heads].float())) < 0.004 * 2**0.5
     torch.testing.assert_close(lse, want_lse.reshape(tokens, -1)[:, :heads], atol=0.004, rtol=0)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("shape", "traffic"), [(Shape(8, 1), "5x2k"), (Shape(128, 100), "1x2100")], ids=str)
+def test_sparse_attention_agrees_with_flashattention_3(shape, traffic, device):
+    """Some lists are full and some are not."""
+    batch = sparse.SparseBatch(Case(shape, parse_traffic(traffic), mla.CacheSpec(), BF16), device, pool_tokens=1)
+    arguments = batch.q, batch.cache(0), batch.indices
+
+    out, lse = mla.sparse_attention(*arguments, scale=SCALE, return_lse=True)
+
+    want, want_lse = sparse.fa3(peer("fa3", device), batch.indices)(*arguments)
+    assert max(map(relative_error, out, want.float())) < 0.004 * 2**0.5
+    torch.testing.assert_close(lse, want_lse, atol=0.004, rtol=0)
 
 
 @pytest.mark.gpu
