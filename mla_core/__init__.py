@@ -20,6 +20,8 @@ from mla_core.layer.attention import MLAAttention
 from mla_core.merge import merge
 from mla_core.warm_up import warm_up
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CacheSpec",
     "Choice",
@@ -30,6 +32,7 @@ __all__ = [
     "Rotary",
     "Shard",
     "Step",
+    "__version__",
     "choose_decode",
     "decode",
     "decode_is_cheaper",

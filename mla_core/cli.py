@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import platform
+import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,15 +79,28 @@ def _check(args: argparse.Namespace) -> None:
     _print_facts(runner.versions() | {"system": platform.platform()} | facts)
     print(flush=True)
     failed = []
-    for outcome in features.check(chosen, device):
-        print(f"{outcome.feature:<16} {'FAIL' if outcome.failure else 'pass'} {outcome.seconds:4.0f} s", flush=True)
-        failed += [outcome] if outcome.failure else []
+    with _exiting_on_signals(), contextlib.closing(features.check(chosen, device)) as outcomes:
+        for outcome in outcomes:
+            print(f"{outcome.feature:<16} {'FAIL' if outcome.failure else 'pass'} {outcome.seconds:4.0f} s", flush=True)
+            failed += [outcome] if outcome.failure else []
     for outcome in failed:
         print(f"\n--- mla-core check {outcome.feature}\n{outcome.failure}")
     if failed:
         print(f"\n{len(failed)} of {len(chosen)} failed. Please paste all of this output into a bug report.")
         sys.exit(1)
     print(f"\n{len(chosen)} of {len(chosen)} passed.")
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Inside, SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that children are stopped. `nohup` still holds."""
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    with contextlib.ExitStack() as handlers:
+        for number in numbers:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, lambda received, frame: sys.exit(128 + received))
+        yield
 
 
 def _hardware(device: devices.Device) -> str:
@@ -154,6 +169,7 @@ def _plotter(path: Path | None) -> Callable[[results.Results], None]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mla-core", description="Multi-head Latent Attention kernels in Triton.")
+    parser.add_argument("--version", action="version", version=f"mla-core {mla.__version__}")
     commands = parser.add_subparsers(required=True, metavar="{info,check,bench,report}")
     dtype, shape = _one(workloads.parse_dtype), _one(workloads.parse_shape)
 

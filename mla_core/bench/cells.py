@@ -6,10 +6,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from mla_core.bench.peers import Peers
+from mla_core.bench.results import Role
 from mla_core.bench.workloads import POOL_TOKENS, Shape, Traffic
-
-Role = Literal["ours", "peer", "floor"]
-"""Each of "ours" is compared with the fastest "peer". A "floor" only moves the bytes."""
 
 BOUND = 0.004
 

@@ -3,13 +3,13 @@
 import datetime
 import platform
 from collections.abc import Callable, Sequence
-from importlib import metadata
 
 import torch
 import triton
 from rich.console import Console
 from rich.progress import track
 
+import mla_core as mla
 from mla_core.bench import timer
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.results import Results, Row, Timing
@@ -22,7 +22,7 @@ class WrongResult(Exception):
 
 def versions() -> dict[str, str]:
     found = {
-        "mla-core": next((own.version for own in metadata.distributions(name="mla-core")), "not installed"),
+        "mla-core": mla.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": triton.__version__,

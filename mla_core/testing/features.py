@@ -3,12 +3,14 @@
 `python -m mla_core.testing.features DEVICE FEATURE` checks one feature in this process.
 """
 
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -104,27 +106,34 @@ class Outcome(NamedTuple):
     failure: str | None  # The end of what the process printed.
 
 
-def check(features: Sequence[str], device: torch.device) -> Iterator[Outcome]:
-    """Each in a process of its own: they compile side by side, and a fault on the device ends only one."""
+def check(features: Sequence[str], device: torch.device) -> Generator[Outcome, None, None]:
+    """Checks each feature in a process of its own: they compile side by side, and a fault on the device ends only one.
+
+    Closing the generator, or an interrupt inside it, ends the processes.
+    """
     processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
     if device.type == "cuda":
         processes = min(processes, max(torch.cuda.mem_get_info(device)[0] // BYTES_PER_PROCESS, 1))
-    pool = ThreadPoolExecutor(processes)
+    pool, stop = ThreadPoolExecutor(processes), threading.Event()
     try:
-        yield from pool.map(partial(_check_apart, device), features)
+        yield from pool.map(partial(_check_apart, device, stop), features)
     finally:
+        stop.set()
         pool.shutdown(cancel_futures=True)
 
 
-def _check_apart(device: torch.device, feature: str) -> Outcome:
+def _check_apart(device: torch.device, stop: threading.Event, feature: str) -> Outcome:
     command, started = [sys.executable, "-m", __name__, str(device), feature], time.monotonic()
     home = Path(__file__).parents[2]  # From there, the module is this very copy.
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT, cwd=home)
-        last_lines = [*done.stderr.splitlines()[-25:], f"The process ended with status {done.returncode}."]
-        failure = "\n".join(last_lines) if done.returncode else None
-    except subprocess.TimeoutExpired:
-        failure = f"It did not finish in {TIME_LIMIT} s."
+    failure: str | None = f"It did not finish in {TIME_LIMIT} s."
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=home) as process:
+        while not stop.is_set() and time.monotonic() - started < TIME_LIMIT:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                _, errors = process.communicate(timeout=0.1)
+                last_lines = [*errors.splitlines()[-25:], f"The process ended with status {process.returncode}."]
+                failure = "\n".join(last_lines) if process.returncode else None
+                break
+        process.kill()
     return Outcome(feature, time.monotonic() - started, failure)
 
 

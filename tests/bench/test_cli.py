@@ -1,13 +1,16 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
+import mla_core as mla
 from mla_core import cli
 from mla_core.bench.results import Results, Row, Timing
 
@@ -49,6 +52,11 @@ def test_info_without_a_gpu_or_an_engine():
     assert not {"vllm", "matplotlib"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
+def test_the_version(run):
+    assert run("--version") == (0, f"mla-core {mla.__version__}\n", "")
+    assert re.search(rf"^mla-core +{mla.__version__}$", run("info")[1], re.MULTILINE)
+
+
 def test_info_follows_the_settings(run, monkeypatch):
     monkeypatch.setenv("MLA_KERNELS", "Torch")
     status, out, _ = run("info", "--shape", "96", "--layout", "Segmented", "--page-size", 16)
@@ -78,6 +86,24 @@ def test_check_reports_a_fault_with_what_a_bug_report_needs(run, device, monkeyp
     status, out, _ = run("check", "tables", "--device", device)
     assert status == 1 and re.search(r"^tables +FAIL ", out, re.MULTILINE)
     assert all(text in out for text in (torch.__version__, "MLA_CHECK is 'perhaps'", "With seed 0", "bug report"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_to_check_stops_its_children(number, device):
+    psutil = pytest.importorskip("psutil")
+    command = [sys.executable, "-m", "mla_core", "check", "--device", str(device)]
+    check = psutil.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))  # Even under nohup.
+    while not (children := [child for child in check.children() if "mla_core.testing.features" in child.cmdline()]):
+        assert check.poll() is None
+        time.sleep(0.05)
+    try:
+        check.send_signal(number)
+        assert check.wait(15) == 128 + number
+    finally:
+        _, left = psutil.wait_procs([check, *children], timeout=0)
+        for process in left:
+            process.kill()
+    assert not left
 
 
 def test_check_ends_a_hang(run, device, monkeypatch):
@@ -118,6 +144,27 @@ def test_report_ignores_added_fields_and_refuses_a_later_format(run, stored):
     assert run("report", stored) == before
     stored.write_text(json.dumps(content | {"format": 2}))
     assert "upgrade" in run("report", stored)[2]
+
+
+@pytest.mark.parametrize("spell", [str.upper, str.title, " {}\\t".format], ids=["upper", "title", "spaces"])
+@pytest.mark.parametrize("field", ["role", "suite", "unit", "name", "table", "shape"])
+def test_report_ignores_letter_case_and_spaces(run, stored, field, spell):
+    """Free text is shown as the file first spells it, so there the first row stays as it is."""
+    before, text = run("report", stored, "decode"), stored.read_text()
+    start = 0 if field in ("role", "suite", "unit") else text.index('"flops"')
+    rest, count = re.subn(f'"{field}": "(.*)"', lambda found: f'"{spell(field)}": "{spell(found[1])}"', text[start:])
+    stored.write_text(text[:start] + rest)
+    assert count and run("report", stored, "decode") == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"peer"', '"rival"', "the role of a is 'rival'; it must be "), ("false", '"false"', "complete is 'false'")],
+)
+def test_report_names_a_word_that_it_does_not_know(run, stored, old, new, message):
+    stored.write_text(stored.read_text().replace(old, new))
+    status, out, err = run("report", stored)
+    assert (status, out) == (1, "") and message in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

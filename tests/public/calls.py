@@ -59,7 +59,7 @@ def public(name):
 def public_names():
     """Each function, class and method that a user calls."""
     names = []
-    for name in sorted(set(mla.__all__) - {"Choice", "Step", "settings"}):
+    for name in sorted(set(mla.__all__) - {"Choice", "Step", "__version__", "settings"}):
         members = vars(public(name)) if inspect.isclass(public(name)) else {}
         methods = [key for key in members if not key.startswith("_") and inspect.isroutine(getattr(public(name), key))]
         names += [

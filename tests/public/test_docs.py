@@ -37,7 +37,7 @@ def test_links_lead_somewhere(name):
 def test_every_public_name_has_its_real_signature():
     listings = "".join(examples.blocks(PAGES["api.md"], "text"))
     documented = dict(re.findall(r"^([\w.]+)(\(.*?\))(?: ->.*)?$", listings, re.MULTILINE))
-    assert set(mla.__all__) - documented.keys() == {"Choice", "Step", "settings"}  # Nobody calls these.
+    assert set(mla.__all__) - documented.keys() == {"Choice", "Step", "__version__", "settings"}  # Never called.
     assert documented == {name: signature(name) for name in documented}
 
 

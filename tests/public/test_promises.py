@@ -49,6 +49,8 @@ def surface():
     readers = [name for name, value in vars(mla.settings).items() if inspect.isfunction(value) and name[0] != "_"]
     return [
         *(name + signature(name) for name in (*public_names(), *(f"settings.{reader}" for reader in readers))),
+        *(name for name in mla.__all__ if isinstance(public(name), str)),
+        *(f"mla-core {flag}" for action in cli._parser()._actions[1:] for flag in action.option_strings),
         *(f"mla-core {command} {flag}" for command, flag in flags()),
         *(f"mla-core bench {suite}" for suite in SUITES),
         *(f"mla-core check {feature}" for feature in FEATURES),
