@@ -137,14 +137,14 @@ def run(suite: Suite, folder: Path, console: Console) -> list[Result]:
 
 @contextlib.contextmanager
 def stopping_on_signals() -> Iterator[list[int]]:
-    """Inside, SIGINT and SIGTERM end the cases and not the gate, which still has to report. Yields those received."""
+    """Inside, a signal ends the cases and not the gate, which still has to report. Yields those received."""
     received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
         received.append(number)
         processes.stop.set()
 
-    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.signal(number, stop) for number in processes.ending_signals()}
     try:
         yield received
     finally:

@@ -9,6 +9,7 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
+from ci.engines import processes
 from ci.engines.vllm import engine as vllm_engine
 from ci.models import agreement, checkpoints
 
@@ -64,4 +65,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    processes.exit_on_signals()
     raise SystemExit(main())

@@ -29,12 +29,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: echo "$TARGETS" | xargs make --keep-going
+      # SGLANG_VENV, FULL_MODEL and FULL_ARGS come from the runner's `.env` file: a fork's pull request gets no `vars`.
+      - run: |
+          case "$TARGETS" in *sglang*) export OWN_SGLANG="${SGLANG_VENV:?set it in the .env file of this runner}" ;; esac
+          export MODEL="${FULL_MODEL:-deepseek-ai/DeepSeek-V2-Lite}" ARGS="${FULL_ARGS:---baseline}"
+          echo "$TARGETS" | xargs make --keep-going
         env:
           TARGETS: ${{ inputs.targets }}
-          OWN_SGLANG: ${{ vars.SGLANG_VENV }}
-          MODEL: ${{ vars.FULL_MODEL || 'deepseek-ai/DeepSeek-V2-Lite' }}
-          ARGS: ${{ vars.FULL_ARGS || '--baseline' }}
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4
         with:

@@ -102,6 +102,17 @@ def side_by_side(count: int) -> Iterator[ThreadPoolExecutor]:
         stop.clear()
 
 
+def ending_signals() -> list[signal.Signals]:
+    """The signals that ask a command to end. Under `nohup`, SIGHUP is none."""
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+
+
+def exit_on_signals() -> None:
+    """For a command with children: a signal then unwinds the stack, which stops them and removes scratch folders."""
+    for number in ending_signals():
+        signal.signal(number, lambda received, frame: sys.exit(128 + received))
+
+
 def _receive(process: Any, receiver: Connection, log: Path, seconds: float) -> tuple[Any, str | None]:
     """The job's result, or its error and traceback. A dead job's children may hold the pipe open, so it is watched."""
     deadline = time.monotonic() + seconds

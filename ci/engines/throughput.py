@@ -12,7 +12,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
@@ -21,6 +20,8 @@ from typing import NamedTuple, TextIO, TypeVar
 import transformers
 from rich.console import Console
 from rich.table import Table
+
+from ci.engines import processes
 
 CACHES = ("bf16", "fp8")
 TRAFFIC = {"1x32k": (1, 32768), "64x4k": (64, 4096)}  # Requests, and the length of each one's prompt.
@@ -115,8 +116,8 @@ def take_turns(engines: list[Engine], run: Callable[[Engine, Turn], Result]) -> 
             turn.done.set()
             turn.ready.set()
 
-    # The manager ends first, so that after an interrupt no engine goes on waiting.
-    with ThreadPoolExecutor(len(engines)) as threads, multiprocessing.get_context("spawn").Manager() as manager:
+    processes.exit_on_signals()
+    with processes.side_by_side(len(engines)) as threads, multiprocessing.get_context("spawn").Manager() as manager:
         all_done = manager.Event()
         turns = [Turn(manager.Event(), manager.Event(), manager.Event(), all_done) for _ in engines]
         threads.map(attempt, engines, turns)

@@ -63,7 +63,7 @@ def gate(task, tmp_path):
         (tmp_path / "sitecustomize.py").write_text(TESTED_EARLIER)
         variables["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
         command += [f"--server-args={SMALL_SERVER[engine]}", *arguments]
-        started.append(subprocess.Popen(command, env=os.environ | variables, cwd=tmp_path))
+        started.append(subprocess.Popen(command, env=os.environ | variables, cwd=tmp_path, preexec_fn=undo_nohup))
         return started[-1]
 
     yield gate
@@ -75,6 +75,10 @@ def gate(task, tmp_path):
     for process in left:
         process.kill()
     assert left == []
+
+
+def undo_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def is_running(process):
@@ -121,7 +125,9 @@ def test_sglang_equals_its_stock_backend(gate, tmp_path):
 # What follows does not depend on the engine, and waits for none to be ready.
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name
+)
 def test_a_signal_stops_the_server(number, gate, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "results.json").write_text('{"passed": true}')

@@ -1,5 +1,6 @@
 """What actionlint does not check: no event's text reaches a shell, and `.ci/run` has the workflows' targets."""
 
+import os
 import re
 import subprocess
 
@@ -31,6 +32,21 @@ def test_nothing_from_an_event_reaches_a_shell():
     given = [part.get("env") for part in (*WORKFLOWS.values(), *JOBS, *STEPS)]
     given += [(job.get("with"), job.get("strategy")) for job in JOBS]
     assert not re.search(r"\bgithub\.", str(given))
+
+
+def test_a_pull_request_from_a_fork_gets_the_runners_settings():
+    """GitHub gives it no `vars` and no `secrets`."""
+    assert not re.search(r"\b(vars|secrets)\.", str(WORKFLOWS))
+    [script] = [step["run"] for step in WORKFLOWS["on-gpu"]["jobs"]["make"]["steps"] if "run" in step]
+
+    def dry_run(**runner):
+        variables = {"PATH": os.environ["PATH"], "MAKEFLAGS": "--dry-run", "TARGETS": "full-sglang"} | runner
+        return subprocess.run(["bash", "-ec", script], cwd=ROOT, env=variables, capture_output=True, text=True)
+
+    last = dry_run(SGLANG_VENV="/opt/own", FULL_MODEL="my/model", FULL_ARGS="--limit 9").stdout.splitlines()[-1]
+    assert "/opt/own/bin/python" in last and last.endswith('--model "my/model" --limit 9')
+    unset = dry_run()
+    assert unset.returncode and "SGLANG_VENV: set it" in unset.stderr
 
 
 def test_every_target_exists():
