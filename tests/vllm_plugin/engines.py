@@ -1,6 +1,8 @@
 """The engines under test and what is done with each. A start is slow, so each turns on several features."""
 
 import contextlib
+import functools
+import importlib
 import multiprocessing
 import os
 import random
@@ -50,16 +52,17 @@ REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch", "VLLM_WORKER_MULTIPROC_ME
 FP8_QUERY = REFERENCE | {"MLA_FP8_QUERY": "ON"}
 INVARIANT = REFERENCE | {"VLLM_BATCH_INVARIANT": "1"}
 BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}  # What vLLM puts in place of torch.compile for some invariant models.
+NARROW = {"quantization": "narrow"}
 CROWDS = ("crowds",) * ON_GPU
 
 ENGINES = {
     "context-parallel-fp8": Engine("mtp-scales", TWO_SHARDS | OUR_PREFILL, FP8_QUERY),
-    "context-parallel": Engine("mtp", TWO_SHARDS | {"cp_kv_cache_interleave_size": 8}, REFERENCE),
+    "context-parallel": Engine("mtp", TWO_SHARDS | {"cp_kv_cache_interleave_size": 8}, REFERENCE, ("short chunks",)),
     "micro-batches": Engine("12-heads", TWO_RANKS | MICRO_BATCHES, REFERENCE, ("micro-batches",)),
     "plain": Engine("deepseek", LAZY_CACHE, extras=("draft block", *CROWDS)),
     "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
     "ragged-mtp": Engine("mtp", OUR_PREFILL | RAGGED),
-    "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled", "MLA_FP8_QUERY": "off"}),
+    "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled"}),
     "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, FP8_QUERY),
     "huge-pages-unfused": Engine(
         "12-heads", {"block_size": 10000} | compilation(pass_config={"fuse_attn_quant": True}), REFERENCE
@@ -71,7 +74,13 @@ ENGINES = {
         INVARIANT | BREAKABLE | {"MLA_CACHE_LAYOUT": "segmented"},
         CROWDS,
     ),
-    "dspark": Engine("deepseek", extras=("dspark",)),
+    "dspark": Engine("deepseek", extras=("dspark", "audit")),
+    "dspark-fp8": Engine("fp8-cache", {"enforce_eager": True}, extras=("dspark", "kimi query")),
+    "fp8-mtp": Engine("mtp-scales"),
+    "narrow-weights": Engine("narrow", NARROW, REFERENCE),
+    "narrow-weights-extend": Engine("narrow", NARROW | OUR_PREFILL, REFERENCE),
+    "fp8-weights": Engine("fp8-weights"),
+    "fp8-weights-extend": Engine("fp8-weights", OUR_PREFILL),
     "kimi": Engine("kimi-linear", OUR_PREFILL),
     "kimi-k3": Engine("kimi-linear", {"language_model_only": True}, extras=("k3",)),
     "connector": Engine("12-heads", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
@@ -97,6 +106,7 @@ class Outcome:
     accepted_drafts: list = field(default_factory=list)
     replayed_lengths: list = field(default_factory=list)
     draft_errors: list = field(default_factory=list)
+    query_error: float | None = None
     alone: list = field(default_factory=list)
     crowds: list = field(default_factory=list)
 
@@ -123,7 +133,10 @@ def exercise(engine, model, folder, outcome, cleanup):
     if "dspark" in extras:
         vllm_engine.load_classes("K3DSparkModel")
         options["speculative_config"] = DSPARK | {"model": str(models.dspark_drafter(model, folder / "drafter"))}
+    if "audit" in extras:
         draft_errors = audit_draft_blocks()
+    if options.get("quantization") == "narrow":
+        importlib.import_module("ci.engines.vllm.narrow_weights")
     if engine.checkpoint == "kimi-linear":
         vllm_engine.load_classes("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
     if "k3" in extras:
@@ -156,7 +169,7 @@ def exercise(engine, model, folder, outcome, cleanup):
     ask("watch_steps")
     if options.get("speculative_config") == RAGGED["speculative_config"]:
         outcome.replayed_lengths = ask("ration_drafts")
-    if "dspark" in extras:
+    if "audit" in extras:
         draft_errors.zero_()
 
     first, second = agreement.batches(llm.model_config.get_vocab_size())
@@ -167,10 +180,19 @@ def exercise(engine, model, folder, outcome, cleanup):
         vllm_engine.generate(llm, [[token] * 400 for token in range(2, 8)])
     elif "data-parallel" not in extras:  # What an idle data-parallel rank runs. The cached prefixes must survive it.
         ask("execute_dummy_batch")
+    if ours:
+        ask("watch_objects")
     outcome.completions += vllm_engine.generate(llm, second)
+    if engine.checkpoint == "kimi-linear":
+        outcome.completions += over_whole_pages(llm, *outcome.facts["page_sizes"])
+    if "short chunks" in extras:  # They fill a step, and all are absorbed.
+        ask("watch_memory")
+        vllm_engine.generate(llm, [[token] * (agreement.STEP_TOKENS // 4) for token in range(2, 6)])
+    if "kimi query" in extras:
+        outcome.query_error = ask("kimi_query_error")
     outcome.steps = ask("steps")
 
-    if "dspark" in extras:
+    if "audit" in extras:
         outcome.draft_errors = draft_errors.tolist()
     if options.get("disable_log_stats") is False:
         outcome.accepted_drafts = drafts.accepted_shares(llm)
@@ -183,6 +205,14 @@ def exercise(engine, model, folder, outcome, cleanup):
         ask("start_trace")
         vllm_engine.generate(llm, [[2, 3, 4]])
         outcome.trace = ask("stop_trace")
+
+
+def over_whole_pages(llm, page_size):
+    """A prompt, and then two that share a page with it. A hybrid model's page is as large as its recurrent state."""
+    draw = functools.partial(random.Random(2).choices, range(2, llm.model_config.get_vocab_size()))
+    page = draw(k=page_size)
+    completions = vllm_engine.generate(llm, [page + draw(k=20)])
+    return completions + vllm_engine.generate(llm, [page + draw(k=3), page + draw(k=150)])
 
 
 def alone_and_in_crowds(llm):

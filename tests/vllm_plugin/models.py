@@ -17,13 +17,25 @@ def twelve_heads(path):
     return write(path, read(path)[0] | {"max_position_embeddings": 4096})
 
 
+def narrow(make, path):
+    """Its `kv_b_proj` is the same in int8 and in FP8, as `ci.engines.vllm.narrow_weights` stores it."""
+    config, weights = read(make(path))
+    for name, weight in weights.items():
+        if name.endswith("kv_b_proj.weight"):
+            weight.copy_((weight * 128).round().clamp(-15, 15) / 128)
+    return write(path, config, weights)
+
+
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
+    "narrow": functools.partial(narrow, checkpoints.deepseek),
     "mtp": functools.partial(checkpoints.deepseek, mtp=True),
     "scales": functools.partial(checkpoints.deepseek, scales=True),
     "mtp-scales": functools.partial(checkpoints.deepseek, mtp=True, scales=True),
     "12-heads": twelve_heads,
     "kimi-linear": checkpoints.kimi_linear,
+    "fp8-weights": checkpoints.deepseek,
+    "fp8-cache": checkpoints.deepseek,
 }
 UNSCALED = {"scales": "deepseek", "mtp-scales": "mtp"}
 
@@ -34,7 +46,9 @@ OPTIONS = {
     "mtp": _DRAFTS,
     "scales": _FP8,
     "mtp-scales": _DRAFTS | _FP8,
-    "kimi-linear": {"enable_prefix_caching": False},
+    "kimi-linear": {"enable_prefix_caching": True, "max_model_len": 2048},
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
+    "fp8-weights": {"quantization": "fp8"},
 }
 
 

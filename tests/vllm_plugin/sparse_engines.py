@@ -31,13 +31,14 @@ ENGINES = {
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
     "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}),
-    "fp8-query": Engine("v3.2", {"kv_cache_dtype": "fp8"}, {"MLA_FP8_QUERY": "on"}),
+    "fp8_e4m3": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}),
+    "fp8-query": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}, {"MLA_FP8_QUERY": "on"}),
 }
 
 
 def stock(engine):
-    """The same checkpoint and --kv-cache-dtype, without the flag."""
-    cache_dtype = engine.options.get("kv_cache_dtype", "auto")
+    """The same checkpoint and --kv-cache-dtype, without the flag. FlashMLA has only one FP8 format."""
+    cache_dtype = engine.options.get("kv_cache_dtype", "auto").removesuffix("_e4m3")
     return Engine(engine.checkpoint, {"attention_backend": None, "enforce_eager": True, "kv_cache_dtype": cache_dtype})
 
 
@@ -55,8 +56,7 @@ class SparseProbe(Probe):
         mla_core.sparse_attention = note_and_attend
 
     def describe(self):
-        layers = self.vllm_config.compilation_config.static_forward_context.values()
-        layers = [layer for layer in layers if hasattr(layer, "impl")]
+        layers = self._layers()
         return super().describe() | {
             "padded": {not layer.kv_cache.is_contiguous() for layer in layers},
             "token_bytes": {layer.kv_cache[0, 0].nbytes for layer in layers},

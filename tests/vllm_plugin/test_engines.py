@@ -22,7 +22,10 @@ else:
         "ragged-mtp": "vLLM trims drafts only under CUDA graphs",
         "invariant-fp8-mtp": "vLLM's own ops are batch-invariant only on a GPU",
         "offload": "vLLM offloads only from a GPU",
-    } | dict.fromkeys(["kimi", "kimi-k3", "dspark"], "vLLM's Kimi layers need CUDA")
+        "fp8-mtp": "only on Hopper could a default choose the FP8 query",
+    }
+    UNAVAILABLE |= dict.fromkeys(["kimi", "kimi-k3", "dspark", "dspark-fp8"], "vLLM's Kimi layers need CUDA")
+    UNAVAILABLE |= dict.fromkeys(["fp8-weights", "fp8-weights-extend"], "vLLM's FP8 linear layers need CUDA")
 
 
 def each(*names):
@@ -100,6 +103,12 @@ FACTS = {
     "invariant": {"layers": {"FusedAttention"}},
     "invariant-fp8-mtp": {"graphs": "FULL_AND_PIECEWISE", "fp8_query": {False}},
     "dspark": {"graphs": "FULL_AND_PIECEWISE", "layers": {"FusedAttention", "K3DSparkAttention"}},
+    "dspark-fp8": {"layers": {"FusedAttention", "K3DSparkAttention"}, "fp8_query": {False}},
+    "fp8-mtp": {"fp8_query": {False}},
+    "narrow-weights": {"up_projections": {torch.int8, torch.float8_e4m3fn}},
+    "narrow-weights-extend": {"up_projections": {torch.int8, torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
+    "fp8-weights": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"FLASH_ATTN"}},
+    "fp8-weights-extend": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
     "kimi-k3": {"layers": {"MultiHeadLatentAttention"}, "output_gates": {True}},
     "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},
 }
@@ -123,6 +132,39 @@ def test_settings_take_effect(name, outcome):
 def test_shared_prefixes_come_from_the_cache(name, outcome):
     """Under offload other prompts have filled the GPU's cache in between, so they come from the host."""
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
+
+
+@each("narrow-weights", "narrow-weights-extend", "fp8-weights", "fp8-weights-extend")
+def test_quantised_weights_expand_a_cached_prefix(name, outcome):
+    """The last prompt adds too many tokens to be absorbed."""
+    last = outcome(name).completions[-1]
+    assert last.cached_tokens >= 96
+    assert len(last.prompt) - last.cached_tokens > 128
+    assert outcome(name).steps["prefill over a prefix"] > 0
+
+
+@each("kimi", "kimi-k3")
+def test_a_hybrid_model_finds_its_prefix_in_the_cache(name, outcome):
+    (page_size,) = outcome(name).facts["page_sizes"]
+    assert [completion.cached_tokens for completion in outcome(name).completions[-3:]] == [0, page_size, page_size]
+
+
+@each("dspark-fp8")
+def test_kimis_layer_keeps_a_16_bit_query_over_an_fp8_cache(name, outcome):
+    assert outcome(name).query_error < 0.004
+
+
+@each("context-parallel")
+def test_the_gathered_queries_of_short_chunks_are_reserved(name, outcome):
+    """While vLLM merges the ranks, the query, the result and a copy of the result exist at once."""
+    steps = outcome(name).steps
+    assert steps["query bytes"] >= agreement.STEP_TOKENS * 16 * 576 * 2
+    assert steps["reserved bytes"] >= steps["query bytes"] + 2 * steps["result bytes"]
+
+
+@each("plain", "shuffled-fp8", "fp8-query", "huge-pages-unfused", "kimi")
+def test_a_layer_makes_its_cache_and_rotary_once(name, outcome):
+    assert outcome(name).steps["objects"] == 0
 
 
 @each("connector")

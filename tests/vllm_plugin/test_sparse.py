@@ -77,7 +77,8 @@ FACTS = {
     "two-ranks": {"heads": {4}, "indexers": 1, "heads_met": {4, 8}},
     "ragged-mtp": {"padded": {False}, "indexers": 3},
     "12-heads": {"heads": {12}, "lazy_cache": True, "prefill_backends": {"MLA_CORE"}},
-    "fp8": {"token_bytes": {576}, "fp8_query": {False}},
+    "fp8": {"token_bytes": {656}, "fp8_query": {False}},
+    "fp8_e4m3": {"token_bytes": {576}, "fp8_query": {False}},
     "fp8-query": {"token_bytes": {576}, "fp8_query": {True}},
 }
 
@@ -89,6 +90,11 @@ def test_settings_take_effect(name, outcome):
         expected |= {"graphs": "FULL_AND_PIECEWISE", "layers": {"DeepseekV32Attention"}}
     assert {key: facts[key] for key in expected} == expected
     assert [completion.cached_tokens > 0 for completion in outcome(name).completions][:5] == [False] * 4 + [True]
+
+
+@each("fp8")
+def test_the_flag_leaves_the_format_of_the_cache_as_it_is(name, outcome):
+    assert outcome(name).facts["token_bytes"] == outcome(name, stock=True).facts["token_bytes"]
 
 
 @each("padded-mtp")

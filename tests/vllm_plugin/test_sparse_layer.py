@@ -1,7 +1,10 @@
 """vLLM's own sparse layer, metadata and index conversion, with given positions and a hostile cache."""
 
+import gc
+
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 pytest.importorskip("transformers")
 
@@ -18,9 +21,10 @@ KV_LENS, QUERY_LENS = [300, 70, 0], [1, 2, 0]  # The last request, and one more 
 CASES = {
     "unpadded": ("auto", 0, "auto"),
     "padded": ("auto", 37, "auto"),
-    "padded FP8": ("fp8", 37, "auto"),
-    "padded FP8 with an FP8 query": ("fp8", 37, "on"),
+    "padded FP8": ("fp8_e4m3", 37, "auto"),
+    "padded FP8 with an FP8 query": ("fp8_e4m3", 37, "on"),
     "padded fp8_ds_mla": ("fp8_ds_mla", 37, "on"),
+    "fp8 as fp8_ds_mla": ("fp8", 0, "auto"),
 }
 
 
@@ -32,7 +36,9 @@ def results(pool, tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_positions_find_their_keys(case, results):
-    error, padding_is_zero, query_dtype = results[case]
+    error, padding_is_zero, query_dtype, cache_dtype, freed = results[case]
+    assert (cache_dtype == "fp8_ds_mla") == ("fp8_ds_mla" in case)
+    assert freed, "vLLM could not drop the trial cache of its profiling run"
     print(f"{case}: error {error:.2g}")
     assert (query_dtype == torch.float8_e4m3fn) == ("FP8 query" in case)
     assert error < (0.01 if ON_GPU else 2e-4)
@@ -103,9 +109,15 @@ def attend(config, layer):
         keys = torch.cat(cache.read(slots[request][chosen].to(DEVICE), torch.float32), 1)
         expected.append((q[token].float() @ keys.T * SCALE).softmax(-1) @ keys[:, :512])
 
-    out, _ = impl.forward_mqa(query, layer.kv_cache, metadata(config, layer, table, tokens), layer)
-    exact = torch.stack(expected)
-    return float((out[:-1] - exact).norm() / exact.norm()), not out[-1].any(), impl.query_dtype
+    # The layer is passed other memory than its own, as under a gathered context.
+    passed, layer.kv_cache = layer.kv_cache, torch.zeros_like(layer.kv_cache)
+    out, _ = impl.forward_mqa(query, passed, metadata(config, layer, table, tokens), layer)
+    exact, memory = torch.stack(expected), StorageWeakRef(passed.untyped_storage())
+    del passed, cache
+    layer.kv_cache = torch.tensor([])
+    gc.collect()
+    error = float((out[:-1] - exact).norm() / exact.norm())
+    return error, not out[-1].any(), impl.query_dtype, layer.kv_cache_dtype, memory.expired()
 
 
 def metadata(config, layer, table, tokens):

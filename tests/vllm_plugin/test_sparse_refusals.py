@@ -23,6 +23,11 @@ REFUSALS = {
     "layout": ({"MLA_CACHE_LAYOUT": "segmented"}, {}, "MLA_CACHE_LAYOUT is segmented, but the layers of DeepseekV32"),
     "4 bits": ({}, {"kv_cache_dtype": "nvfp4_ds_mla"}, "kv_cache_dtype not supported: use --kv-cache-dtype auto, "),
     "float16": ({}, {"kv_cache_dtype": "fp8_ds_mla", "dtype": torch.float16}, "the model is float16, but vLLM unpacks"),
+    "float16 and fp8": (
+        {},
+        {"kv_cache_dtype": "fp8", "dtype": torch.float16},
+        "the model is float16, but vLLM unpacks",
+    ),
     "DCP": ({}, {"use_dcp": True}, "DCP not supported: drop --decode-context-parallel-size"),
     "PCP": ({}, {"use_pcp": True}, "PCP not supported: drop --prefill-context-parallel-size"),
     "invariance": ({}, {"use_batch_invariant": True}, "batch invariance not supported: unset VLLM_BATCH_INVARIANT"),

@@ -64,14 +64,14 @@ def start(model: Path | str, **options: Any) -> Any:
     return LLM(str(model), **OPTIONS | options)
 
 
-def generate(llm: Any, prompts: list[list[int]]) -> list[agreement.Completion]:
+def generate(llm: Any, prompts: list[list[int]], **options: Any) -> list[agreement.Completion]:
     from vllm import SamplingParams
 
     sampling = SamplingParams(
         temperature=0, max_tokens=agreement.NEW_TOKENS, logprobs=agreement.TOP_TOKENS, ignore_eos=True, detokenize=False
     )
-    completions = []
-    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False):
+    completions, requests = [], [{"prompt_token_ids": prompt} for prompt in prompts]
+    for result in llm.generate(requests, sampling, use_tqdm=False, **options):
         answer = result.outputs[0]
         logprobs = [{token: entry.logprob for token, entry in top.items()} for top in answer.logprobs]
         completions.append(

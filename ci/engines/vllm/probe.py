@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Probe:
@@ -16,11 +17,12 @@ class Probe:
     model_runner: Any
     execute_dummy_batch: Any
 
+    def _layers(self) -> list[Any]:
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        return [layer for layer in layers if hasattr(layer, "impl")]
+
     def describe(self) -> dict[str, Any]:
-        config = self.vllm_config
-        layers = [
-            layer for layer in config.compilation_config.static_forward_context.values() if hasattr(layer, "impl")
-        ]
+        config, layers = self.vllm_config, self._layers()
         return {
             "layers": {type(layer).__name__ for layer in layers},
             "backends": {layer.attn_backend.get_name() for layer in layers},
@@ -31,6 +33,8 @@ class Probe:
             "fp8_query": {getattr(layer.impl, "query_dtype", None) == torch.float8_e4m3fn for layer in layers},
             "q_scales": {float(layer._q_scale) for layer in layers},
             "output_gates": {getattr(layer, "use_output_gate", False) for layer in layers},
+            "up_projections": {layer.impl.kv_b_proj.weight.dtype for layer in layers},
+            "prefix_caching": config.cache_config.enable_prefix_caching,
             "graphs": config.compilation_config.cudagraph_mode.name,
             "compilation": config.compilation_config.mode.name,
             "async_scheduling": config.scheduler_config.async_scheduling,
@@ -52,6 +56,8 @@ class Probe:
 
     def watch_steps(self) -> None:
         """From now on, counts the dummy batches, and the kinds of batch that the builders are given."""
+        if hasattr(self, "_steps"):
+            return self._steps.clear()
         self._steps: Counter[str] = Counter()
         dummy_batch = self.execute_dummy_batch
 
@@ -61,7 +67,9 @@ class Probe:
 
         def count(build: Any, micro_batch: int, *args: Any, **kwargs: Any) -> Any:
             metadata = build(*args, **kwargs)
-            self._steps["with prefill"] += bool(getattr(metadata, "prefill", None))
+            if prefill := getattr(metadata, "prefill", None):
+                self._steps["with prefill"] += 1
+                self._steps["prefill over a prefix"] += getattr(prefill, "chunked_context", None) is not None
             self._steps["second micro-batch"] += micro_batch
             return metadata
 
@@ -73,8 +81,56 @@ class Probe:
     def steps(self) -> Counter[str]:
         return self._steps.copy()
 
+    def watch_objects(self) -> None:
+        """From now on, `steps` also counts the objects that the plugin should have made once."""
+        import mla_core
+
+        def count(make: Any, *args: Any, **kwargs: Any) -> Any:
+            self._steps["objects"] += 1
+            return make(*args, **kwargs)
+
+        for name in ("KVCache", "CacheSpec", "Rotary", "MetadataBuilder"):
+            setattr(mla_core, name, functools.partial(count, getattr(mla_core, name)))
+
+    def watch_memory(self) -> None:
+        """`steps` gets the bytes that a layer reserves, and from now on those of its largest query and result."""
+        impl, steps = self._layers()[0].impl, self._steps
+        attend = impl.forward_mqa
+
+        class CountBytes(TorchDispatchMode):
+            def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = op(*args, **kwargs or {})
+                steps["reserved bytes"] += result.nbytes
+                return result
+
+        def attend_and_note(q: torch.Tensor, *args: Any) -> Any:
+            out, lse = attend(q, *args)
+            steps["query bytes"] = max(steps["query bytes"], q.nbytes)
+            steps["result bytes"] = max(steps["result bytes"], out.nbytes)
+            return out, lse
+
+        with CountBytes():
+            impl.reserve_workspace()
+        impl.forward_mqa = attend_and_note
+
+    def kimi_query_error(self) -> float:
+        """How far a drafter's Kimi layer moves a query that FP8 could not hold. Position 0 rotates nothing."""
+        (layer,) = (layer for layer in self._layers() if hasattr(layer, "_decode_concat_cache"))
+        with torch.inference_mode():
+            q = 4000 * torch.randn(2, layer.impl.num_heads, 576, dtype=layer.impl.dtype, device="cuda")
+            latent, k_pe = torch.zeros_like(q[:, 0]).split([512, 64], 1)
+            positions = torch.zeros(2, dtype=torch.int64, device="cuda")
+            table = layer.rotary_emb.cos_sin_cache
+            got = layer._decode_concat_cache(
+                *q.split([512, 64], 2), latent, k_pe[:, None], positions, table, positions - 1
+            )
+            return float((got.float() - q).norm() / q.float().norm())
+
     def attend_as_a_draft_block(self) -> list[float]:
-        """`draft_block_errors` of the first layer, given random keys and a batch as a non-causal drafter makes it."""
+        """`draft_block_errors` of the first layer, given random keys and a batch as a non-causal drafter makes it.
+
+        The keys that it is passed are a copy, and its own cache holds others meanwhile.
+        """
         from vllm.v1.attention.backend import CommonAttentionMetadata
 
         group = self.model_runner.attn_groups[0][0]
@@ -98,7 +154,10 @@ class Probe:
         with torch.inference_mode():
             keys, metadata = layer.kv_cache[:4].normal_(), builder.build(0, batch)
             q = keys.new_empty(12, layer.num_heads, layer.head_size).normal_()
-            out, _ = layer.impl.forward_mqa(q, layer.kv_cache, metadata, layer)
+            copy = keys.clone()
+            keys.zero_()
+            out, _ = layer.impl.forward_mqa(q, copy, metadata, layer)
+            keys.copy_(copy)
             return draft_block_errors(out, q, layer, metadata).tolist()
 
     def ration_drafts(self) -> list[list[int]]:

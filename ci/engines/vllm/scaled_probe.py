@@ -1,6 +1,6 @@
 """`Probe`, for a checkpoint with FP8 scales. Each rank imports its worker extension before it builds the model.
 
-vLLM 0.35 drops a DeepSeek checkpoint's FP8 scales, with any backend. The hook gives them the name that it seeks.
+vLLM drops a DeepSeek checkpoint's FP8 scales, with any backend. The hook gives them the name that it seeks.
 """
 
 from typing import Any

@@ -1,7 +1,12 @@
 """The vLLM plugin. Every vLLM process loads it, so it registers names and imports nothing of the core."""
 
+import functools
+import inspect
 import logging
+import pkgutil
+from collections.abc import Callable
 from enum import Enum
+from typing import Any
 
 NAME = "MLA_CORE"
 SPARSE_NAME = "MLA_CORE_SPARSE"
@@ -11,6 +16,11 @@ BACKENDS = {NAME: "mla_vllm.backend.attention.Backend", SPARSE_NAME: "mla_vllm.b
 def register() -> None:
     """The entry point: names the dense and the sparse attention backend, and the MLA prefill backend."""
     try:
+        from vllm.ray import ray_env
+
+        ray_env.DEFAULT_ENV_VAR_PREFIXES.add("MLA_")  # Ray's actors get only the variables that vLLM lists.
+        for target, hook in FLAG_HOOKS.items():
+            wrap(target, hook)
         for name in BACKENDS:
             _attention_backend(name)
         _prefill_backend()
@@ -19,6 +29,55 @@ def register() -> None:
 
         # Raising would stop vLLM for those who pass no flag, too.
         logging.getLogger("vllm.mla_core").error("%s", incompatible(error))
+
+
+@functools.cache
+def wrap(target: str, hook: Callable[..., Any]) -> None:
+    """From now on, a call of `target`, a dotted name under `vllm`, is `hook(original, *arguments)`."""
+    path, _, name = target.rpartition(".")
+    owner = pkgutil.resolve_name(f"vllm.{path}")
+    member = inspect.getattr_static(owner, name)
+    original = getattr(member, "__func__", member)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(call) if isinstance(member, classmethod) else call)
+
+
+def _after_configuring(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    config = create(*args, **kwargs)
+    if _is_ours(config.attention_config.backend):
+        from mla_vllm import flag
+
+        flag.check_config(config)
+    return config
+
+
+def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:
+    """Each worker settles its page size once its layers exist, and before it measures their memory."""
+    config = args[-1]
+    attention, drafter = config.attention_config, config.speculative_config
+    backends = attention.backend, *attention.backend_per_kind.values(), drafter and drafter.attention_backend
+    names = {backend.name for backend in backends if _is_ours(backend)}
+    if names or _is_ours(attention.mla_prefill_backend):
+        from mla_vllm import flag
+
+        flag.check_layers(config, names, _is_ours(attention.mla_prefill_backend))
+    settle_page_size(*args)
+
+
+# A model with kernels of its own never imports the backend, so nothing there could refuse it. Without a flag that
+# names us, these two only pass the call on.
+FLAG_HOOKS: dict[str, Callable[..., Any]] = {
+    "engine.arg_utils.EngineArgs.create_engine_config": _after_configuring,
+    "platforms.interface.Platform.update_block_size_for_backend": _after_loading,
+}
+
+
+def _is_ours(backend: Enum | None) -> bool:
+    return backend is not None and backend.name in BACKENDS
 
 
 def _attention_backend(name: str) -> Enum:

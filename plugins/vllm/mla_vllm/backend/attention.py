@@ -12,7 +12,7 @@ import mla_core as mla
 from mla_vllm import NAME
 from mla_vllm.backend import fusion, refusals
 from mla_vllm.backend.memory import FP8, EngineMemory, Query
-from mla_vllm.backend.metadata import Builder, Metadata
+from mla_vllm.backend.metadata import SHORT_EXTEND, Builder, Metadata
 
 
 class Backend(MLACommonBackend):
@@ -67,9 +67,8 @@ class Impl(EngineMemory, MLACommonImpl):
         config, self.batch_invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
         self.decode_heads = self.num_heads * self.dcp_world_size  # A rank attends to its keys for the heads of all.
         self.planner_options = self._planner_options(config)
-        # Under batch invariance, a token's bits must be the same whether or not the engine drafts.
-        query_len = 1 if self.batch_invariant else max_decode_query_len(config)
-        self.supports_quant_query_input = self._wants_fp8_query(query_len)
+        # An FP8 query has one static scale, which nothing calibrates after absorption, so only "on" asks for it.
+        self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.cache_dtype == FP8
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
         # vLLM settles the page size later; the scratch does not depend on it.
         self.scratch_bytes = mla.workspace_bytes(self.spec(64), **self.planner_options)
@@ -82,28 +81,33 @@ class Impl(EngineMemory, MLACommonImpl):
         sizes = {"heads": self.decode_heads, "max_requests": requests, "max_tokens": tokens}
         return sizes | {"device": self.device, "batch_invariant": self.batch_invariant}
 
-    def _wants_fp8_query(self, query_len: int) -> bool:
-        wanted = mla.settings.fp8_query()
-        if wanted is None:  # Only Hopper multiplies in FP8, and only many rows make the product the bottleneck.
-            choice = mla.choose_decode(self.spec(64), self.decode_heads, query_len, self.device)
-            wanted = choice.family == "hopper" and self.decode_heads * query_len > 32
-        return wanted and self.cache_dtype == FP8
-
     def reserve_workspace(self) -> None:
+        """vLLM's trial run expands a prefill, and so misses the absorbed queries and results of a step that is not."""
         super().reserve_workspace()
-        if self.batch_invariant:  # vLLM's trial run would miss the absorbed queries and results of a step of prefill.
-            rows = self.planner_options["max_tokens"] * self.decode_heads
-            torch.empty(2 * rows, self.head_size, dtype=self.dtype, device=self.device)
+        sizes, world = self.planner_options, self.dcp_world_size
+        if self.batch_invariant or self.adapted:
+            tokens = sizes["max_tokens"]
+        elif world > 1:
+            tokens = min(sizes["max_tokens"], sizes["max_requests"] * SHORT_EXTEND)
+        else:
+            return
+        # Between ranks, the result is copied once more, and a rank's own heads are held twice beside it.
+        heads = 2 * self.num_heads if world == 1 else 3 * self.decode_heads + 2 * self.num_heads
+        torch.empty(tokens, heads, self.head_size, dtype=self.dtype, device=self.device)
 
     def forward_mqa(self, q: Query, kv_cache: torch.Tensor, attn_metadata: Metadata, layer: Any) -> Any:
-        cache = self.cache(layer.kv_cache, layer._k_scale)  # `kv_cache` may be a new view of it.
-        first = q[0] if isinstance(q, tuple) else q
-        out = first.new_empty(len(first), self.decode_heads, self.kv_lora_rank, dtype=self.dtype)
-        q_scale = layer._q_scale if first.dtype == FP8 else None
-        options = {"scale": self.scale, "q_scale": q_scale, "out": out, "workspace": self.scratch()}
-        if self.dcp_world_size > 1:
-            return mla.decode(q, cache, attn_metadata.step, **options, return_lse=True)
-        return mla.decode(q, cache, attn_metadata.step, **options), None
+        first, sharded = q[0] if isinstance(q, tuple) else q, self.dcp_world_size > 1
+        result = mla.decode(  # type: ignore[call-overload]
+            q,
+            self.cache(kv_cache, layer._k_scale, layer.kv_cache),
+            attn_metadata.step,
+            scale=self.scale,
+            q_scale=layer._q_scale if first.dtype == FP8 else None,
+            out=first.new_empty((first.shape[0], self.decode_heads, self.kv_lora_rank), dtype=self.dtype),
+            workspace=self.scratch(),
+            return_lse=sharded,
+        )
+        return result if sharded else (result, None)
 
     def forward_mha(
         self,

@@ -55,24 +55,30 @@ class FusedAttention(MLAAttention):
         """Runs inside vLLM's attention op, the last reader of `q` and `k_pe`, so it may rotate them in place."""
         if attn_metadata is None:  # Nothing attends, and there may be no cache yet.
             return super().forward_impl(q, latent, k_pe, kv_cache, None, **kwargs)
-        cache, positions, k_rope = self.impl.cache(kv_cache, self._k_scale), mqa_q_prepared, k_pe.squeeze(1)
+        impl, positions, k_rope = self.impl, mqa_q_prepared, k_pe.squeeze(1)
+        cache = impl.cache(kv_cache, self._k_scale)
         slots = get_forward_context().slot_mapping[self.layer_name]
         decodes, prepared = attn_metadata.num_decode_tokens, None
-        if decodes and self.impl.query_dtype == FP8:  # The same launch can quantise the query.
+        if decodes and impl.query_dtype == FP8:  # The same launch can quantise the query.
             absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False, gather_query=False)
             keys = slots[:decodes], latent[:decodes], k_rope[:decodes]
             prepared = mla.update_cache(
-                cache, *keys, *absorbed, rotary=self.rotary(), positions=positions[:decodes], q_scale=self._q_scale
+                cache, *keys, *absorbed, rotary=self.rotary, positions=positions[:decodes], q_scale=self._q_scale
             )
             if self.dcp_manager:
                 prepared = self.dcp_manager.query_gather(prepared)
         if prepared is None or attn_metadata.num_prefills:
             q_rope = q[..., self.qk_nope_head_dim :]
-            mla.update_cache_(cache, slots[: len(q)], latent, k_rope, q_rope, rotary=self.rotary(), positions=positions)
+            mla.update_cache_(cache, slots[: len(q)], latent, k_rope, q_rope, rotary=self.rotary, positions=positions)
         return super().forward_impl(q, latent, k_pe, kv_cache, attn_metadata, mqa_q_prepared=prepared, **kwargs)
 
+    @functools.cached_property
     def rotary(self) -> mla.Rotary:
-        return mla.Rotary(self.rope.cos_sin_cache, style="neox" if self.rope.is_neox_style else "gptj")
+        return rotary_of(self.rope)
+
+
+def rotary_of(rope: Any) -> mla.Rotary:
+    return mla.Rotary(rope.cos_sin_cache, style="neox" if rope.is_neox_style else "gptj")
 
 
 @functools.cache

@@ -1,11 +1,11 @@
 """vLLM's cache and scratch as the core takes them, for the dense and the sparse backend alike."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 from vllm.v1.worker.workspace import current_workspace_manager
@@ -14,21 +14,29 @@ import mla_core as mla
 
 FP8 = torch.float8_e4m3fn
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-CacheView = Callable[[Any, torch.Tensor, torch.Tensor], mla.KVCache]
 
 
-def once_per_storage(view: CacheView) -> CacheView:
-    """A cache keeps its TMA descriptors. The keys are weak, so that vLLM can free its profiling run's trial cache."""
-    caches = WeakTensorKeyDictionary()
+class CacheViews:
+    """One `KVCache` for each tensor that a layer is passed, since a cache keeps its bound launches.
 
-    @functools.wraps(view)
-    def look_up(impl: Any, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
-        cache = caches.get(storage)
-        if cache is None or cache.scale is not scale:
-            cache = caches[storage] = view(impl, storage, scale)
-        return cache
+    vLLM makes a new view for each call, so a tensor is known by its memory. An entry ends with its `owner`, which lets
+    vLLM free the trial cache of its profiling run.
+    """
 
-    return look_up
+    KEPT = 2  # A layer's own cache, and a gathered copy.
+
+    def __init__(self, wrap: Callable[[torch.Tensor, torch.Tensor], mla.KVCache]) -> None:
+        self._wrap = wrap
+        self._caches: dict[Hashable, tuple[mla.KVCache, weakref.ref]] = {}
+
+    def __call__(self, storage: torch.Tensor, scale: torch.Tensor, owner: torch.Tensor | None = None) -> mla.KVCache:
+        key = storage.data_ptr(), storage.shape, storage.stride(0), id(scale)
+        if (entry := self._caches.get(key)) is None:
+            if len(self._caches) == self.KEPT:
+                self._caches.popitem()
+            ending = weakref.ref(storage if owner is None else owner, lambda _: self._caches.pop(key, None))
+            entry = self._caches[key] = self._wrap(storage, scale), ending
+        return entry[0]
 
 
 class EngineMemory:
@@ -38,6 +46,7 @@ class EngineMemory:
     kv_lora_rank: int
     qk_rope_head_dim: int
     scratch_bytes: int
+    adapted = False  # Whether `kv_b_proj` may hold a LoRA. `hooks.adapt` finds out.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,20 +54,24 @@ class EngineMemory:
         self.cache_dtype = FP8 if self.kv_cache_dtype.startswith("fp8") else self.dtype
         self.layout = mla.settings.cache_layout()
         self.device = torch.device(get_current_vllm_config().device_config.device)
+        self.cache = CacheViews(self._pages)
 
     def spec(self, page_size: int) -> mla.CacheSpec:
         form = "fp8_ds_mla" if self.kv_cache_dtype == "fp8_ds_mla" else "uniform"
         return mla.CacheSpec(page_size, self.kv_lora_rank, self.qk_rope_head_dim, self.cache_dtype, self.layout, form)
 
-    @once_per_storage
-    def cache(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
+    def _pages(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
         return mla.KVCache(self.spec(storage.shape[1]), storage.view(self.cache_dtype), scale)
+
+    @functools.cached_property
+    def _scratch(self) -> torch.Tensor:
+        """All layers get the same tensor. vLLM's shared scratch would have to be asked for again at each call."""
+        size = self.scratch_bytes
+        return current_workspace_manager().get_persistent(("mla_core", size), (size,), torch.uint8)
 
     def scratch(self) -> torch.Tensor | None:
         """vLLM may lock a second micro-batch's workspace before it has run one, so that one gets torch's allocator."""
-        if dbo_current_ubatch_id():
-            return None
-        return current_workspace_manager().get_simultaneous(((self.scratch_bytes,), torch.uint8))[0]
+        return None if dbo_current_ubatch_id() else self._scratch
 
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, so that the cache leaves room."""

@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadat
 
 import mla_core as mla
 from mla_vllm import NAME
+from mla_vllm.backend import lora
 from mla_vllm.backend.fusion import FusedAttention
 from mla_vllm.backend.memory import FP8
 
@@ -50,7 +51,8 @@ class Builder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, Metadata, supports_dcp_with_varlen=True)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        layer = layers[0]
         self.spec, self.decode_len = layer.impl.spec(self.page_size), max_decode_query_len(vllm_config)
         world = layer.impl.dcp_world_size  # A connector may have changed the interleave since the layers were made.
         self.shard = mla.Shard(layer.impl.dcp_rank, world, self.cp_kv_cache_interleave_size) if world > 1 else None
@@ -58,10 +60,12 @@ class Builder(MLACommonMetadataBuilder):
         self.our_prefill = layer.prefill_backend.get_name() == NAME
         if layer.impl.batch_invariant:  # Where the scheduler cuts a prompt would show in the bits of any prefill.
             self.reorder_batch_threshold = self.planner.max_tokens
+        self.short_extend = self.reorder_batch_threshold
+        self.lora_projection = next((layer.kv_b_proj for layer in layers if lora.is_adapted(layer)), None)
         self._warm_up(layer, layer.impl)
 
     def _warm_up(self, layer: Any, impl: Any) -> None:
-        """vLLM's own trial batches would leave some kernels to a request, and Kimi's layer claims no scratch."""
+        """vLLM's own trial batches would leave some kernels to a request."""
         impl.scratch()
         prefills = (self.our_prefill or self.spec.layout != "plain") and not impl.batch_invariant
         choice = mla.warm_up(
@@ -70,7 +74,7 @@ class Builder(MLACommonMetadataBuilder):
             impl.dtype,
             decode_len=self.decode_len,
             q_scale=layer._q_scale if impl.query_dtype == FP8 else None,
-            rotary=layer.rotary() if isinstance(layer, FusedAttention) else None,
+            rotary=layer.rotary if isinstance(layer, FusedAttention) else None,
             head_dims=(impl.qk_nope_head_dim, impl.v_head_dim) if prefills else None,
             return_lse=self.shard is not None,
             causal=not self.non_causal_multi_token_decode,
@@ -79,6 +83,8 @@ class Builder(MLACommonMetadataBuilder):
         logger.info_once("MLA_CORE: %s", choice.summary)
         if choice.warning:
             logger.warning_once("MLA_CORE: %s", choice.warning)
+        if self.lora_projection is not None:
+            logger.info_once("MLA_CORE: steps with a LoRA adapter prefill more slowly, unless you %s", lora.WAY_OUT)
         if current_platform.is_rocm():
             logger.warning_once("MLA_CORE has never been run with vLLM's ROCm paths; check its output.")
 
@@ -87,6 +93,9 @@ class Builder(MLACommonMetadataBuilder):
         return max_decode_query_len(vllm_config)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+        if self.lora_projection is not None and common_attn_metadata.max_query_len > self.short_extend:
+            absorb_all = lora.is_active(self.lora_projection)
+            self.reorder_batch_threshold = self.planner.max_tokens if absorb_all else self.short_extend
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         metadata.plan = functools.partial(self._plan, common_attn_metadata, metadata.num_decodes)
         # Under context parallelism, vLLM's own prefill gathers a prefix from all ranks.

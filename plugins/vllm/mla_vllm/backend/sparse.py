@@ -21,8 +21,8 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME
-from mla_vllm.backend import refusals
-from mla_vllm.backend.memory import FP8, EngineMemory, Query, once_per_storage
+from mla_vllm.backend import lora, refusals
+from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
 from mla_vllm.backend.metadata import SHORT_EXTEND
 
 logger = init_logger("vllm.mla_core")
@@ -37,7 +37,7 @@ WAYS_OUT = {
     "non-sparse not supported": f"use --attention-backend {NAME} or, if the model is sparse, {refusals.DRAFTER}",
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
-    "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8",
+    "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8_e4m3",
     "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {INDEXER_PAGE}",
     "compute capability not supported": "vLLM's indexer needs a Hopper GPU or a later one",
     "batch invariance not supported": "unset VLLM_BATCH_INVARIANT",
@@ -92,9 +92,12 @@ class SparseBackend(AttentionBackend):
         config, page_size = get_current_vllm_config(), options["block_size"] or mla.settings.page_size()
         inherited = super().validate_configuration(**options | {"block_size": page_size})
         reasons = [f"{reason}: {WAYS_OUT.get(reason, DROP)}" for reason in inherited]
-        dtypes = options["dtype"], options["kv_cache_dtype"]
+        dtypes = options["dtype"], "fp8_ds_mla" if options["kv_cache_dtype"] == "fp8" else options["kv_cache_dtype"]
         if dtypes == (torch.float16, "fp8_ds_mla"):
-            reasons.append("the model is float16, but vLLM unpacks fp8_ds_mla only to bfloat16: use --dtype bfloat16")
+            reasons.append(
+                "the model is float16, but vLLM unpacks fp8_ds_mla only to bfloat16: "
+                "use --dtype bfloat16, or --kv-cache-dtype fp8_e4m3"
+            )
         if options["use_sparse"]:
             reasons += _refusals_of_the_model(config)
         return [*reasons, *refusals.refusals(config, *dtypes)]
@@ -115,11 +118,12 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.kv_cache_dtype in ("fp8", "fp8_e4m3")
+        self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.kv_cache_dtype == "fp8_e4m3"
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
         ranks = get_tensor_model_parallel_world_size() if self.use_shardq else 1
         self.head_counts = sorted({self.num_heads, ranks * self.num_heads})
         self.scratch_bytes = mla.workspace_bytes(self.spec(1), self.head_counts[-1], 1, 1, self.device)
+        self.rows = CacheViews(self._rows)
 
     def prepare_for_batch(self, attn_metadata: Any) -> None:
         """While vLLM measures memory, DeepSeek-V3.2's layer calls this in place of `reserve_workspace`."""
@@ -127,8 +131,7 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         if attn_metadata is None:
             self.reserve_workspace()
 
-    @once_per_storage
-    def rows(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
+    def _rows(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
         """The cache as pages of one token. vLLM's indices count the rows between padded pages too, as slots then do."""
         rows, _ = flat_kv_row_view(storage.view(self.cache_dtype), storage.shape[1])
         return mla.KVCache(self.spec(1), rows.unsqueeze(1), scale)
@@ -136,12 +139,18 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
     def _forward_mqa_kernel(
         self, q: Query, kv_cache: torch.Tensor, rows: torch.Tensor, counts: torch.Tensor, *, layer: Any, **unused: Any
     ) -> tuple[torch.Tensor, None]:
-        cache = self.rows(layer.kv_cache, layer._k_scale)  # `kv_cache` may be a new view of it.
         first = q[0] if isinstance(q, tuple) else q
-        out = first.new_empty(*first.shape[:2], self.kv_lora_rank, dtype=self.dtype)
-        q_scale = layer._q_scale if first.dtype == FP8 else None
-        options = {"scale": self.scale, "q_scale": q_scale, "out": out, "workspace": self.scratch()}
-        return mla.sparse_attention(q, cache, rows, lengths=counts, **options), None
+        out = mla.sparse_attention(
+            q,
+            self.rows(kv_cache, layer._k_scale, layer.kv_cache),
+            rows,
+            lengths=counts,
+            scale=self.scale,
+            q_scale=layer._q_scale if first.dtype == FP8 else None,
+            out=first.new_empty((*first.shape[:2], self.kv_lora_rank), dtype=self.dtype),
+            workspace=self.scratch(),
+        )
+        return out, None
 
 
 class SparseBuilder(SparseMLACommonMetadataBuilder):
@@ -153,8 +162,11 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._init_reorder_batch_threshold(SHORT_EXTEND, supports_spec_as_decode=True)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        layer, longest = layers[0], vllm_config.scheduler_config.max_num_batched_tokens
+        # Only prompts within the top-k would be expanded, so little is lost if a LoRA keeps all steps absorbed.
+        threshold = longest if any(map(lora.is_adapted, layers)) else SHORT_EXTEND
+        self._init_reorder_batch_threshold(threshold, supports_spec_as_decode=True)
         self._report(layer.impl)
         self._warm_up(layer, layer.impl)
 

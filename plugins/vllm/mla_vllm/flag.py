@@ -1,0 +1,59 @@
+"""A flag that names us is used or refused, never ignored."""
+
+from collections.abc import Collection
+from typing import Any
+
+from mla_vllm import NAME
+
+# How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
+OWN_KERNELS = ("DeepseekV4", "Dots3Note", "HYV4Flash")
+PREFILL_FLAG = "mla_prefill_backend from --attention-config"
+
+
+def check_config(config: Any) -> None:
+    """Refuses what the config alone decides, before any weights are read."""
+    model, name = config.model_config, config.attention_config.backend.name
+    if model.architecture.startswith(OWN_KERNELS):
+        raise ValueError(
+            f"the layers of {model.architecture} choose their own attention kernels, so none would use {name}: "
+            f"drop --attention-backend {name}"
+        )
+    if not model.use_mla:
+        raise ValueError(
+            f"{model.architecture} runs without MLA here, and non-MLA not supported: drop --attention-backend {name}"
+        )
+
+
+def check_layers(config: Any, backends: Collection[str], prefill: bool) -> None:
+    """Some layer of this worker must have taken each of `backends`, and with `prefill` our prefill backend."""
+    from vllm.config import get_layers_from_vllm_config
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    found = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    layers = [layer for layer in found if not layer.get_attn_backend().is_ssm()]
+    if not layers and config.parallel_config.pipeline_parallel_size > 1:
+        return  # A stage of a hybrid model may hold only recurrent layers.
+    used = {layer.get_attn_backend().get_name() for layer in layers}
+    model = config.model_config.architecture
+    for name in sorted({*backends} - used):
+        theirs = f"its layers use {', '.join(sorted(used))}" if used else "it has no attention layers"
+        raise ValueError(f"no layer of {model} took {name}; {theirs}: drop --attention-backend {name}")
+    prefillers = [layer for layer in layers if _prefill_name(layer) == NAME]
+    if prefill and not prefillers:
+        raise ValueError(f"no layer of {model} took the prefill backend {NAME}: drop {PREFILL_FLAG}")
+
+    from mla_vllm.backend import hooks, lora
+
+    for layer in layers:
+        if layer.get_attn_backend().get_name() in backends:
+            hooks.adapt(layer)
+        elif layer in prefillers and lora.is_adapted(layer):
+            raise ValueError(
+                f"{layer.get_attn_backend().get_name()} would have the prefill backend {NAME} drop a LoRA on "
+                f"kv_b_proj: use --attention-backend {NAME}, or {lora.WAY_OUT}"
+            )
+
+
+def _prefill_name(layer: Any) -> str | None:
+    backend = getattr(layer, "prefill_backend", None)
+    return backend and backend.get_name()
