@@ -49,7 +49,7 @@ def _info(args: argparse.Namespace) -> None:
     spec = mla.CacheSpec(args.page_size, args.latent_dim, args.rope_dim, dtype, args.layout, args.format)
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
     described = args.gpu or devices.describe(device)
-    query_dtype = args.query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
+    query_dtype = args.query_dtype or spec.query_dtype
     heads, query_len = args.shape
     choice = choose_on(described, spec, heads, query_len, query_dtype, args.batch_invariant, args.sparse)
     stored = spec.format if spec.is_packed else workloads.DTYPE_NAMES[spec.dtype]

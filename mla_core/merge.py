@@ -27,8 +27,8 @@ def merge(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Merges partial outputs, `[T, H, D]`, by their natural-log LSEs, float32 `[T, H]` with any strides.
 
-    Where a part's LSE is -inf, +inf or NaN, the part drops out whatever its output holds; a row with no part left
-    is 0 with LSE -inf. The result has the dtype of `out`, which may be one of the parts, or else of the first part.
+    Where a part's LSE is infinite, the part drops out whatever its output holds; a row with no part left is 0 with
+    LSE -inf. A NaN stays NaN. The result has the dtype of `out`, which may be one of the parts, or else of the first.
     """
     parts = _checked_parts(outs, lses)
     first = parts[0][0]

@@ -10,13 +10,13 @@ import torch
 
 from mla_core.absorbed.planner import Planner
 from mla_core.cache.kv_cache import KVCache
-from mla_core.kernels.combine.invariant import combine_spans
+from mla_core.kernels.combine.invariant import combine_invariant
 from mla_core.kernels.combine.portable import portable_combine
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.pieces import Batch, Mode
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.decode.hopper import launch as hopper
-from mla_core.kernels.decode.hopper.shared import HopperConfig
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
 from mla_core.kernels.decode.portable import portable_decode
 from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FLOATS, FP8, Scale
@@ -44,14 +44,14 @@ class Lookup(NamedTuple):
     table: torch.Tensor
     max_query_len: int
     mode: Mode
+    capacity: int
     tree: torch.Tensor | None = None
-    slots: int | None = None
 
 
 def empty_result(q: Queries, cache: KVCache, **_: object) -> torch.Tensor:
     first = q if isinstance(q, torch.Tensor) else q[0]
     tokens, heads, _width = first.shape
-    return first.new_empty(tokens, heads, cache.spec.latent_dim, dtype=torch.bfloat16 if first.dtype == FP8 else None)
+    return first.new_empty(tokens, heads, cache.spec.value_dim, dtype=torch.bfloat16 if first.dtype == FP8 else None)
 
 
 def check_call(
@@ -85,7 +85,7 @@ def check_call(
     if workspace is not None:
         _check_workspace(workspace, device)
     if out is not None:
-        checks.tensor("out", out, (*first.shape[:2], spec.latent_dim), FLOATS, device)
+        checks.tensor("out", out, (*first.shape[:2], spec.value_dim), FLOATS, device)
         checks.writable("out", out)
     return Call(parts, query, cache, out, return_lse, workspace)
 
@@ -100,7 +100,7 @@ def run_reference(call: Call, reference: Callable[[torch.Tensor], tuple[torch.Te
 def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
     cache, query, heads, family = call.cache, call.query, planner.heads, planner.family
     given = [] if call.out is None else [rows_of(call.out)]
-    invariant, listed = planner.batch_invariant, lookup.slots is not None
+    invariant, listed = planner.batch_invariant, lookup.mode.sparse
     if family == "hopper" and not (cache.is_regular and is_regular(query.latent, query.rope, *given)):
         if invariant:  # Whether strides count depends on the batch, and the kernels' bits differ.
             raise ValueError(f"with batch_invariant=True, {hopper.NEEDS}")
@@ -111,27 +111,29 @@ def run_kernels(call: Call, planner: Planner, lookup: Lookup) -> Result:
     partials = _scratch(call.workspace, planner, config.partial_dtype)
     result = empty_result(call.parts[0], cache) if call.out is None else call.out
     lse = result.new_empty(result.shape[:2], dtype=torch.float32) if call.return_lse else None
-    out = Output(rows_of(result), lse, partials, planner.partial_rows, constants(cache.spec.latent_dim))
+    out = Output(rows_of(result), lse, partials, planner.partial_rows, constants(cache.spec.value_dim))
     tokens, table = result.shape[0], lookup.table
-    batch = Batch(planner.plan, table, table.stride(0), heads, tokens * heads, lookup.tree, lookup.slots, lookup.mode)
+    batch = Batch(
+        planner.plan, table, table.stride(0), heads, tokens * heads, lookup.tree, lookup.capacity, lookup.mode
+    )
     if invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
             _attend(batch := batch._replace(plan=planner.plan[wave]), call, out, planner, config.attend)
-            _combine_spans(batch, cache, out, planner, first, min(tokens - first, planner.wave_tokens))
+            _combine_invariant(batch, cache, out, planner, first, min(tokens - first, planner.wave_tokens))
     elif tokens:
         _attend(batch, call, out, planner, config.attend)
         _combine(batch, cache, out, planner, config)
     return result if lse is None else (result, lse)
 
 
-def scratch_bytes(partial_rows: int, latent_dim: int, dtype: torch.dtype) -> int:
-    """A partial row is its means and a float32 LSE."""
-    return partial_rows * (latent_dim * dtype.itemsize + 4)
+def scratch_bytes(partial_rows: int, value_dim: int, dtype: torch.dtype) -> int:
+    """A partial row is its output and a float32 LSE."""
+    return partial_rows * (value_dim * dtype.itemsize + 4)
 
 
 def _attend(batch: Batch, call: Call, out: Output, planner: Planner, config: tuning.AttendConfig) -> None:
     cache, workers = call.cache, planner.config.workers
-    if isinstance(config, HopperConfig):
+    if isinstance(config, HopperDecodeConfig):
         hopper.attend(workers, batch, call.query, cache, out, config)
     else:
         arguments = (*batch[:-1], constants(batch.mode), call.query, cache.pool, out, constants(config))
@@ -142,19 +144,21 @@ def _attend(batch: Batch, call: Call, out: Output, planner: Planner, config: tun
 
 def _combine(batch: Batch, cache: KVCache, out: Output, planner: Planner, config: tuning.DecodeConfig) -> None:
     grid, combine = (planner.config.workers, config.programs), config.combine
-    if isinstance(config.attend, HopperConfig):
+    if isinstance(config.attend, HopperDecodeConfig):
         hopper.combine(grid, batch, cache.pool, out, combine)
     else:
         arguments = (batch.plan, batch.heads, batch.total_rows, out, cache.pool.scale, constants(combine))
         launch(portable_combine, grid, cache.device, *arguments, num_warps=combine.warps, **planner.gpu.overlap)
 
 
-def _combine_spans(batch: Batch, cache: KVCache, out: Output, planner: Planner, first_token: int, tokens: int) -> None:
-    heads, config = batch.heads, tuning.spans_config(cache.spec)
-    grid = (tokens * heads, cache.spec.latent_dim // config.columns)
-    wave = (planner.span_counts, first_token * heads, planner.wave_tokens * heads)
+def _combine_invariant(
+    batch: Batch, cache: KVCache, out: Output, planner: Planner, first_token: int, tokens: int
+) -> None:
+    heads, config = batch.heads, tuning.invariant_combine_config(cache.spec)
+    grid = (tokens * heads, cache.spec.value_dim // config.columns)
+    wave = (planner.split_counts, first_token * heads, planner.wave_tokens * heads)
     arguments = (batch.plan, heads, *wave, out, cache.pool.scale, constants(config))
-    launch(combine_spans, grid, cache.device, *arguments, num_warps=1, **planner.gpu.overlap)
+    launch(combine_invariant, grid, cache.device, *arguments, num_warps=1, **planner.gpu.overlap)
 
 
 def _check_workspace(workspace: torch.Tensor, device: torch.device) -> None:
@@ -168,7 +172,7 @@ def _check_workspace(workspace: torch.Tensor, device: torch.device) -> None:
 
 
 def _scratch(workspace: torch.Tensor | None, planner: Planner, dtype: torch.dtype) -> torch.Tensor:
-    size, device = scratch_bytes(planner.partial_rows, planner.spec.latent_dim, dtype), planner.device
+    size, device = scratch_bytes(planner.partial_rows, planner.spec.value_dim, dtype), planner.device
     if workspace is None:
         return torch.empty(size // dtype.itemsize, dtype=dtype, device=device)
     if workspace.nbytes < size:

@@ -6,7 +6,7 @@ import torch
 
 from mla_core import settings
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.decode.hopper.shared import HopperConfig
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
 from mla_core.runtime import checks, devices
 from mla_core.runtime.devices import Device, Family
 from mla_core.tuning import decode as tuning
@@ -57,7 +57,7 @@ def choose_on(
     checks.integer("max_query_len", max_query_len, 1)
     if sparse and batch_invariant:
         raise ValueError("sparse is given with batch_invariant=True, but sparse attention is not batch-invariant")
-    query_dtype = query_dtype or (torch.bfloat16 if spec.is_packed else spec.dtype)
+    query_dtype = query_dtype or spec.query_dtype
     if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
         raise TypeError(f"query_dtype is {query_dtype}; this cache takes {', '.join(map(str, dtypes))}")
     allowed = devices.family(gpu)
@@ -71,10 +71,10 @@ def choose_on(
     plan = tuning.plan_config(spec, gpu, allowed)
     shape = tuning.Shape(spec, heads if sparse else heads * max_query_len, query_dtype, sparse, batch_invariant)
     config = tuning.decode_config(shape, plan, gpu, allowed).attend
-    if isinstance(config, HopperConfig):
+    if isinstance(config, HopperDecodeConfig):
         loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"
-        terms = f", query as {config.terms} FP8 terms" if config.terms > 1 else ""
-        detail = f"{plan.workers} workers, {config.rows} rows, {config.stages} stages, {loader}{terms}"
+        widen = ", keys widened to float16" if config.widen else ""
+        detail = f"{plan.workers} workers, {config.rows} rows, {config.stages} stages, {loader}{widen}"
         return Choice("hopper", detail, f"{gpu.name} is SM90 and the cache is 512 + 64")
     detail = f"{plan.workers} workers, {config.rows} rows by {config.keys} keys"
     reason = tuning.hopper_obstacle(spec, query_dtype) if allowed == "hopper" else _why_not_hopper(gpu)

@@ -72,7 +72,7 @@ def decode(
         check_values(cache, step, call.parts[0].shape[0])
     if builder.family == "torch":
         return bind.run_reference(call, lambda real: reference_decode(real, cache, step, scale))
-    lookup = bind.Lookup(step.page_table, step.max_query_len, step.mode, tree=step.tree_mask)
+    lookup = bind.Lookup(step.page_table, step.max_query_len, step.mode, len(cache.storage), step.tree_mask)
     return bind.run_kernels(call, builder, lookup)
 
 
@@ -92,12 +92,12 @@ def workspace_bytes(
     check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
     gpu = devices.describe(devices.resolve(device))
     rows = tuning.partial_rows(tuning.plan_config(spec, gpu, devices.family(gpu)), heads, max_tokens, batch_invariant)
-    return bind.scratch_bytes(rows, spec.latent_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
+    return bind.scratch_bytes(rows, spec.value_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
 
 
 def reference_decode(q: torch.Tensor, cache: KVCache, step: Step, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """`reference.decode` on the inputs of `step`."""
-    inputs = step.page_table, step.kv_lens, step.query_starts, step.max_query_len
+    inputs = step.page_table, step.kv_lens, step.query_starts, step.max_query_len, step.builder.max_tokens
     mask = {"causal": step.causal, "tree_mask": step.tree_mask, "shard": astuple(step.shard)}
     return reference.decode(q, cache, *inputs, scale=scale, **mask)  # type: ignore[arg-type]
 

@@ -70,7 +70,7 @@ class MetadataBuilder(Planner):
         super().__init__(spec, heads, max_requests, max_tokens, devices.resolve(device), batch_invariant)
         self.plan.zero_()  # A `build` that is captured has not run yet.
         if batch_invariant:
-            self.span_counts.zero_()  # Tokens beyond `max_query_len` get none, and must not send the merge astray.
+            self.split_counts.zero_()  # Tokens beyond `max_query_len` get none, and must not send the merge astray.
         self._state = tuple(vars(self))  # See `tracing`.
         self.planned = ()
 
@@ -78,7 +78,7 @@ class MetadataBuilder(Planner):
         self.planned, self.planned_query_len = None, 0
         return Step(self, causal=causal, tree_mask=tree_mask, shard=WHOLE if shard is None else shard, **inputs)
 
-    @opaque(_traced_step, writes=("plan", "span_counts"))
+    @opaque(_traced_step, writes=("plan", "split_counts"))
     def build(
         self,
         page_table: torch.Tensor,
@@ -106,11 +106,13 @@ class MetadataBuilder(Planner):
         if checks.values_wanted(self.device):
             self._check_values(step, max_length)
         if self.family != "torch":
-            max_tokens = self.max_tokens if tree_mask is None else min(self.max_tokens, len(tree_mask))
-            bounds = (max_tokens, min(max_query_len, max_tokens), max_length)
+            max_offset = self.max_tokens if tree_mask is None else min(self.max_tokens, len(tree_mask))
+            bounds = (self.max_tokens, min(max_query_len, max_offset), max_length)
             rule = TREE if tree_mask is not None else CAUSAL if causal else ALL
             origin = shard.rank * shard.interleave
-            self.deal(Requests(kv_lens, query_starts, size, self.heads, *bounds, rule.value, origin), step.mode)
+            self.deal(
+                Requests(kv_lens, query_starts, size, self.heads, *bounds, rule.value, origin, max_offset), step.mode
+            )
         self.planned, self.planned_query_len = step.identity, max_query_len
         return step
 

@@ -3,9 +3,9 @@
 import torch
 
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.common.pieces import RECORD, SPAN_RECORD, Mode
-from mla_core.kernels.plan.balanced import MAX_TEAM, plan_pieces
-from mla_core.kernels.plan.invariant import SPANS, Waves, plan_spans, spans_within
+from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, Mode
+from mla_core.kernels.plan.balanced import MAX_TEAM, plan_balanced
+from mla_core.kernels.plan.invariant import MAX_SPLITS, Waves, plan_invariant, splits_within
 from mla_core.kernels.plan.requests import Requests
 from mla_core.runtime import checks, devices
 from mla_core.runtime.launch import constants, launch
@@ -36,11 +36,11 @@ class Planner:
         if batch_invariant:
             self.wave_tokens = tokens = tuning.wave_tokens(heads, max_tokens)
             self._blocks = heads * tokens // config.block_rows + min(max_requests, tokens)
-            # A record for each worker and each block; then the spans, with the last round of dealing filled up.
-            spans = self._blocks * SPANS.value + config.workers
-            records = config.workers + self._blocks + -(-spans * SPAN_RECORD.value // RECORD.value)
+            # A record for each worker and each block; then the splits, with the last round of dealing filled up.
+            splits = self._blocks * MAX_SPLITS.value + config.workers
+            records = config.workers + self._blocks + -(-splits * SPLIT_RECORD.value // RECORD.value)
             self.plan = self._integers(-(-max_tokens // tokens), records, RECORD.value)
-            self.span_counts = self._integers(max_tokens)
+            self.split_counts = self._integers(max_tokens)
         else:
             # A record for each worker, for each cut, and for each row block once its band is filled up.
             records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
@@ -50,14 +50,14 @@ class Planner:
         """One launch, with no sync and no new buffer."""
         plan, config = self.plan, self.config
         dtypes = [tensor if tensor is None else tensor.dtype for tensor in (requests.kv_lens, requests.query_starts)]
-        shared, variant = (*requests, constants(mode), plan, constants(config)), (config, mode, *dtypes)
+        shared, variant = (*requests[:-1], constants(mode), plan, constants(config)), (config, mode, *dtypes)
         if self.batch_invariant:
-            waves = Waves(self.span_counts, self.wave_tokens, plan.shape[1], self._blocks)
-            grid = (len(plan), spans_within(requests.max_length))
-            launch(plan_spans, grid, self.device, *shared, *waves, variant=variant, num_warps=1)
+            waves = Waves(self.split_counts, self.wave_tokens, plan.shape[1], self._blocks)
+            grid = (len(plan), splits_within(requests.max_length))
+            launch(plan_invariant, grid, self.device, *shared, *waves, variant=variant, num_warps=1)
         else:
             overlap = self.gpu.overlap if requests.query_starts is None else {}
-            launch(plan_pieces, (config.workers,), self.device, *shared, variant=variant, num_warps=1, **overlap)
+            launch(plan_balanced, (config.workers,), self.device, *shared, variant=variant, num_warps=1, **overlap)
 
     def _integers(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.int32, device=self.device)

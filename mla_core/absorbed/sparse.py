@@ -69,7 +69,7 @@ def sparse_attention(
     """
     checks.instance("cache", cache, KVCache)
     call = bind.check_call(q, cache, None, scale, q_scale, out, workspace, return_lse)
-    (tokens, heads, _), device, slots = call.parts[0].shape, cache.device, len(cache.storage) * cache.spec.page_size
+    (tokens, heads, _), device, slots = call.parts[0].shape, cache.device, cache.capacity
     checks.integer("q's head count", heads, 1)
     checks.integer("q's token count", tokens, 0, most_tokens(heads))
     checks.integer("the cache's slot count", slots, 0, MAX_SLOTS)
@@ -83,6 +83,9 @@ def sparse_attention(
         return bind.run_reference(
             call, lambda q: reference.sparse_attention(q, cache, indices, scale=scale, lengths=lengths)
         )
-    planner, lookup = Planner(cache.spec, heads, tokens, tokens, device), bind.Lookup(indices, 1, Mode(), slots=slots)
-    planner.deal(Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0), lookup.mode)
+    planner, lookup = (
+        Planner(cache.spec, heads, tokens, tokens, device),
+        bind.Lookup(indices, 1, Mode(sparse=True), slots),
+    )
+    planner.deal(Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0, tokens), lookup.mode)
     return bind.run_kernels(call, planner, lookup)

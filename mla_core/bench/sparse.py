@@ -55,7 +55,7 @@ def cells(options: Options) -> Iterator[Cell]:
         spec = mla.CacheSpec(dtype=dtype, format="fp8_ds_mla" if dtype == FP8 else "uniform")
         usual = ("8x32k-even", "64x16k-even") if shape.query_len == 1 else ("1x32k",)
         for traffic in options.traffic or map(parse_traffic, usual):
-            yield _cell(Case(shape, traffic, spec, torch.bfloat16 if spec.is_packed else dtype), options)
+            yield _cell(Case(shape, traffic, spec, spec.query_dtype), options)
 
 
 def flashmla_prefill(ops: Any, q: torch.Tensor, cache: mla.KVCache, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:

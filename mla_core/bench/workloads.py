@@ -12,7 +12,7 @@ import torch
 
 from mla_core import CacheSpec, KVCache
 from mla_core.formats import layouts
-from mla_core.reference.cache import pack
+from mla_core.reference.cache import encode
 from mla_core.runtime import checks
 
 SCALE = 192**-0.5
@@ -178,7 +178,9 @@ class Batch:
         spec, query_len = self.case.spec, self.case.shape.query_len
         pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.
         token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.latent_dim))
-        rows = torch.cat([layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments], 1)
+        rows = torch.cat(
+            [layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments if part.width], 1
+        )
         new = torch.arange(query_len, device=self.device)
         unseen = new > new.repeat(len(self.kv_lens))[:, None]
         if self.tree_mask is not None:
@@ -212,5 +214,5 @@ def _pool(spec: CacheSpec, tokens: int, device: torch.device) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(0)
     for part in pool.split(1 << 17):
         real = torch.randn(len(part), spec.width, generator=generator, device=device)
-        part.copy_(pack(real).view(spec.dtype) if spec.is_packed else real)
+        part.copy_(encode(spec, real).view(spec.dtype) if spec.is_packed else real)
     return pool

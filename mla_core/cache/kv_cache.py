@@ -9,7 +9,6 @@ import torch
 import triton
 
 from mla_core.cache.store import check_keys, check_slots, check_targets, launch_store
-from mla_core.formats.layouts import NO_SCALES, PACKED_SCALES
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
 from mla_core.kernels.common.paging import Pool
@@ -30,6 +29,7 @@ class KVCache:
     tokens carry their own, and whose storage may be uint8 too.
 
     A slot is `page * page_size + token`. Every method skips a negative slot, and `skip_slot` too.
+    Past the last slot nothing is written, and NaN is read.
     """
 
     _state = ("_spec", "_storage", "scale")  # See `tracing`.
@@ -43,10 +43,11 @@ class KVCache:
             raise ValueError(
                 f"storage has strides {storage.stride()}; they must be ({page_elements} or more, {width}, 1)"
             )
-        if spec.is_packed and (storage.data_ptr() % 4 or storage.stride(0) % 4):
+        widest = max((field.dtype for field in spec.fields), key=lambda dtype: dtype.itemsize)
+        if (storage.data_ptr() | storage.stride(0) * storage.itemsize) % widest.itemsize:
             raise ValueError(
                 f"storage has address {storage.data_ptr():#x} and page stride {storage.stride(0)}; "
-                f"the {spec.format} format holds float32 scales, so both must be multiples of 4"
+                f"the {spec.format} format holds {widest}, so both must be multiples of {widest.itemsize}"
             )
         if spec.dtype == torch.float32 and storage.device.type != "cpu":
             raise TypeError(f"storage is torch.float32 on {storage.device}; a GPU takes bfloat16, float16 or FP8")
@@ -74,6 +75,11 @@ class KVCache:
         return self._storage.device
 
     @property
+    def capacity(self) -> int:
+        """How many slots it has."""
+        return self._storage.shape[0] * self._spec.page_size
+
+    @property
     def scale(self) -> Scale:
         return self._scale
 
@@ -84,8 +90,8 @@ class KVCache:
         self._pool = Pool(
             operand(storage),
             storage.stride(0),
-            self._scale if spec.is_fp8 and not spec.is_packed else 1.0,
-            *constants((spec.page_size, *spec.segments, PACKED_SCALES if spec.is_packed else NO_SCALES)),
+            self._scale if spec.takes_scale else 1.0,
+            *constants((spec.page_size, spec.stored_width, *spec.segments)),
         )
 
     @property
@@ -159,4 +165,16 @@ class KVCache:
         if count:
             keys, warps = copying.gather(self._spec)
             grid = (triton.cdiv(count, keys),)
-            launch(kernel, grid, self.device, self._pool, *tensors, count, skip_slot, keys, num_warps=warps, **flags)
+            launch(
+                kernel,
+                grid,
+                self.device,
+                self._pool,
+                *tensors,
+                count,
+                skip_slot,
+                self.capacity,
+                keys,
+                num_warps=warps,
+                **flags,
+            )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mla_core.kernels.cache.store import Keys, Queries, Rotation, store_kernel
+from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.runtime import checks, devices
 from mla_core.runtime.launch import Variant, launch
@@ -26,8 +26,7 @@ def check_slots(name: str, slots: torch.Tensor, cache: KVCache, skip_slot: int |
         skip_slot = _NO_SLOT
     checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
     if checks.values_wanted(cache.device):
-        capacity = len(cache.storage) * cache.spec.page_size
-        checks.within(name, slots[_is_kept(slots, skip_slot)], 0, capacity - 1)
+        checks.within(name, slots[_is_kept(slots, skip_slot)], 0, cache.capacity - 1)
     return skip_slot
 
 
@@ -72,10 +71,13 @@ def launch_store(
         return
     in_place = queries is not None and queries.out is None
     config = copying.store(cache.spec, in_place)
-    keys, vectors = Keys(rows_of(latent), rows_of(k_rope)), (slots, positions, q_factor)
+    keys, vectors = NewKeys(rows_of(latent), rows_of(k_rope)), (slots, positions, q_factor)
     grid = (math.ceil(tokens / config.keys) + math.ceil(tokens * heads / config.rows),)
-    sizes = (tokens, slots.shape[0], skip_slot, heads, config.keys, config.rows, in_place)
-    variant = _variant(cache, keys, queries, rotation, vectors, heads) if -1 <= skip_slot < 1 << 31 else None
+    bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
+    sizes = (tokens, slots.shape[0], skip_slot, *bounds, heads, config.keys, config.rows, in_place)
+    variant = (
+        _variant(cache, keys, queries, rotation, vectors, heads) if -1 <= skip_slot < 1 << 31 > max(bounds) else None
+    )
     options = {"variant": variant, "num_warps": config.warps, **devices.describe(cache.device).overlap}
     launch(store_kernel, grid, cache.device, cache.pool, keys, queries, rotation, *vectors, *sizes, **options)
 
@@ -85,7 +87,12 @@ def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
 
 
 def _variant(
-    cache: KVCache, keys: Keys, queries: Queries | None, rotation: Rotation | None, vectors: tuple[Any, ...], heads: int
+    cache: KVCache,
+    keys: NewKeys,
+    queries: Queries | None,
+    rotation: Rotation | None,
+    vectors: tuple[Any, ...],
+    heads: int,
 ) -> Variant:
     """All that the compiled kernel depends on; None if an operand is irregular, and Triton has to look at it."""
     pool, operands = cache.pool, (*keys, *(queries[:3] if queries else (None,) * 3), rotation and rotation.cos_sin)

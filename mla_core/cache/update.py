@@ -85,6 +85,7 @@ def update_cache(
         rotary = positions = None
     if devices.uses_reference(device):
         reference.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
+        q_latent, q_rope = (reference.nan_where_lost(part, cache, slots, skip_slot) for part in (q_latent, q_rope))
         return out.copy_(reference.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
     scale = 1.0 if q_scale is None else q_scale
     queries = Queries(rows_of(q_latent), rows_of(q_rope), rows_of(out), scale)
@@ -132,7 +133,8 @@ def update_cache_(
     elif devices.uses_reference(cache.device):
         reference.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
         k_rope.detach().copy_(reference.rotate(k_rope[:, None], rotary, positions)[:, 0])
-        q_rope.detach().copy_(reference.rotate(q_rope, rotary, positions))
+        rotated = reference.rotate(q_rope, rotary, positions)
+        q_rope.detach().copy_(reference.nan_where_lost(rotated, cache, slots, skip_slot))
     else:
         queries = Queries(None, rows_of(q_rope), None, 1.0)
         launch_store(

@@ -11,6 +11,7 @@ import torch
 from mla_core.kernels.common.rows import rows_of
 from mla_core.kernels.prefill import schedule
 from mla_core.kernels.prefill.hopper import launch as hopper
+from mla_core.kernels.prefill.hopper.shared import ROWS
 from mla_core.kernels.prefill.portable import portable_prefill
 from mla_core.reference import prefill as reference
 from mla_core.runtime import checks, devices
@@ -78,17 +79,21 @@ def _attend(
     q, own, _, v = inputs
     (tokens, heads, width), gpu = q.shape, devices.describe(q.device)
     requests, widths = query_starts.shape[0] - 1, (width, own.shape[2], v.shape[2])
-    cached_keys = tuning.cached_keys(width, v.shape[2])
-    batch = schedule.Batch(query_starts, key_starts, requests, tokens, heads, int(causal), cached_keys)
+    records = q.new_empty(schedule.schedule_size(requests), dtype=torch.int32)
+    batch = schedule.PrefillBatch(records, requests + 2, heads, int(causal), tuning.cached_keys(width, v.shape[2]))
+    extents = (query_starts, key_starts, requests, tokens, v.shape[0], heads, records)
     scale *= math.log2(math.e)
     if devices.family(gpu) == "hopper" and v.numel():  # TMA cannot describe an empty tensor.
         if (fast := tuning.hopper(*widths)) and hopper.takes(inputs, out):
+            launch(schedule.plan_tiles, (1,), q.device, *extents, ROWS.value, num_warps=1)
             hopper.attend(gpu.processors, inputs, out, lse, scale, batch, fast)
             return
         warnings.warn(hopper.UNSUITED, stacklevel=4)
     config = tuning.portable(gpu, *widths)
+    launch(schedule.plan_tiles, (1,), q.device, *extents, config.rows, num_warps=1)
     operands = (None if tensor is None else rows_of(tensor) for tensor in (*inputs, out))
-    grid, arguments = (schedule.tile_count(batch, config.rows),), (*operands, lse, scale, *batch, constants(config))
+    grid = (schedule.most_tickets(requests, tokens, heads, config.rows),)
+    arguments = (*operands, lse, scale, *batch, constants(config))
     launch(portable_prefill, grid, q.device, *arguments, num_warps=config.warps, num_stages=config.stages)
 
 

@@ -1,25 +1,27 @@
-"""Where a value lives inside a page.
+"""Where a number lives inside a page.
 
-A page has two segments, the latents and the rope parts. A layout gives each a start and three strides;
+A page has a segment for each field of its tokens. A layout gives each a start and three strides;
 `offset` is the one formula that every writer and reader, on the host or the device, puts them in.
-The packed format adds a third segment, of scales.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import triton.language as tl
 
+from mla_core.formats.tokens import Field, Fields
+
 CHUNK_BYTES = 16
 GROUP = 16
-PACKED_BYTES = 656
 
 
 class Segment(NamedTuple):
     """`width` columns of each token, as groups of 16 tokens by chunks of 16 bytes. Units are its elements."""
 
+    element: str  # torch's name for their type.
     start: int
     width: int
     chunk: int
@@ -27,10 +29,11 @@ class Segment(NamedTuple):
     token_stride: int
     chunk_stride: int
 
-    @property
-    def has_rows(self) -> bool:
-        """Whether a token's columns are adjacent, so that the segment is a strided view of the storage."""
-        return self.chunk_stride == self.chunk
+
+class Segments(NamedTuple):
+    latent: Segment
+    scales: Segment
+    rope: Segment
 
 
 def offset(segment: Segment, token: tl.tensor, column: tl.tensor) -> tl.tensor:
@@ -43,37 +46,31 @@ def offset(segment: Segment, token: tl.tensor, column: tl.tensor) -> tl.tensor:
     return within + segment.start
 
 
-def plain(page_size: int, latent: int, rope: int, chunk: int) -> tuple[Segment, Segment]:
-    """Each token is one row: its latent, then its rope part."""
-    return _rows(0, latent, latent + rope, chunk), _rows(latent, rope, latent + rope, chunk)
+def plain(page_size: int, fields: Fields) -> Segments:
+    """Each token is one row: its latent, then its scales if it has any, then its rope part."""
+    row_bytes = sum(field.nbytes for field in fields)
+    return Segments(*(_rows(field, start, row_bytes) for field, start in _in_turn(fields)))
 
 
-def segmented(page_size: int, latent: int, rope: int, chunk: int) -> tuple[Segment, Segment]:
+def segmented(page_size: int, fields: Fields) -> Segments:
     """All of the page's latents, then all of its rope parts."""
-    return _rows(0, latent, latent, chunk), _rows(page_size * latent, rope, rope, chunk)
+    return Segments(*(_rows(field, page_size * start, field.nbytes) for field, start in _in_turn(fields)))
 
 
-def shuffled(page_size: int, latent: int, rope: int, chunk: int) -> tuple[Segment, Segment]:
+def shuffled(page_size: int, fields: Fields) -> Segments:
     """As segmented, but the 16 tokens of a group take turns, a chunk each."""
-    return _interleaved(0, latent, chunk), _interleaved(page_size * latent, rope, chunk)
+    rows = segmented(page_size, fields)
+    return Segments(*(part._replace(token_stride=part.chunk, chunk_stride=GROUP * part.chunk) for part in rows))
 
 
-def _rows(start: int, width: int, row_stride: int, chunk: int) -> Segment:
-    return Segment(start, width, chunk, GROUP * row_stride, row_stride, chunk)
+def _in_turn(fields: Fields) -> zip[tuple[Field, int]]:
+    """Each field, with the bytes of a token that come before it."""
+    return zip(fields, accumulate((field.nbytes for field in fields), initial=0), strict=False)
 
 
-def _interleaved(start: int, width: int, chunk: int) -> Segment:
-    return Segment(start, width, chunk, GROUP * width, chunk, GROUP * chunk)
+def _rows(field: Field, start_bytes: int, row_bytes: int) -> Segment:
+    start, stride, chunk = (size // field.dtype.itemsize for size in (start_bytes, row_bytes, CHUNK_BYTES))
+    return Segment(str(field.dtype).removeprefix("torch."), start, field.width, chunk, GROUP * stride, stride, chunk)
 
 
-LAYOUTS: dict[str, Callable[[int, int, int, int], tuple[Segment, Segment]]] = {
-    "plain": plain,
-    "segmented": segmented,
-    "shuffled": shuffled,
-}
-
-# The packed format's row: 512 FP8 latents, a float32 scale for each 128 of them, then 64 bfloat16 rope values.
-PACKED_LATENT = _rows(0, 512, PACKED_BYTES, CHUNK_BYTES)
-PACKED_SCALES = _rows(512 // 4, 4, PACKED_BYTES // 4, CHUNK_BYTES // 4)
-PACKED_ROPE = _rows(528 // 2, 64, PACKED_BYTES // 2, CHUNK_BYTES // 2)
-NO_SCALES = _rows(0, 0, 0, CHUNK_BYTES // 4)
+LAYOUTS: dict[str, Callable[[int, Fields], Segments]] = {"plain": plain, "segmented": segmented, "shuffled": shuffled}

@@ -1,16 +1,15 @@
-"""The format of a cache's pages."""
+"""`CacheSpec`: a token's format and a page's layout, chosen together."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from mla_core.formats import layouts
-from mla_core.formats.layouts import CHUNK_BYTES, GROUP, LAYOUTS, Segment
+from mla_core.formats.layouts import GROUP, LAYOUTS, Segments
+from mla_core.formats.tokens import FORMATS, Fields, Format
 from mla_core.runtime import checks
 
 CACHE_DTYPES = (*checks.FLOATS, checks.FP8)
-FORMATS = ("uniform", "fp8_ds_mla")
 LATENT_DIMS = (16, 32, 64, 128, 256, 512)
 ROPE_DIMS = (0, 16, 32, 64, 128)
 MAX_PAGE_SIZE = 1 << 20  # Keeps offsets inside a page within 32 bits.
@@ -43,10 +42,9 @@ class CacheSpec:
             raise TypeError(f"dtype is {self.dtype!r}; it must be one of {', '.join(map(str, CACHE_DTYPES))}")
         if self.layout == "shuffled" and self.page_size % GROUP:
             raise ValueError(f"page_size is {self.page_size}; the shuffled layout needs a multiple of {GROUP}")
-        if self.is_packed:
-            for name, only in (("dtype", checks.FP8), ("latent_dim", 512), ("rope_dim", 64), ("layout", "plain")):
-                if (value := getattr(self, name)) != only:
-                    raise ValueError(f"{name} is {value!r}; the {self.format} format needs {only!r}")
+        for name, only in self.codec.requires.items():
+            if (value := getattr(self, name)) != only:
+                raise ValueError(f"{name} is {value!r}; the {self.format} format needs {only!r}")
 
     def __hash__(self) -> int:
         return self._hash  # Every call of an op looks its config up by the spec.
@@ -56,14 +54,38 @@ class CacheSpec:
         return hash((self.page_size, self.latent_dim, self.rope_dim, self.dtype.itemsize))
 
     @property
+    def codec(self) -> Format:
+        """The record that `format` names."""
+        return FORMATS[self.format]
+
+    @cached_property
+    def fields(self) -> Fields:
+        return self.codec.fields(self.latent_dim, self.rope_dim, self.dtype)
+
+    @cached_property
+    def segments(self) -> Segments:
+        """Where a page keeps each field."""
+        return LAYOUTS[self.layout](self.page_size, self.fields)
+
+    @property
     def width(self) -> int:
-        """Values per token."""
+        """Of a key, and so of a query."""
         return self.latent_dim + self.rope_dim
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a value, and so of attention's output."""
+        return self.codec.value_dim or self.latent_dim
 
     @property
     def stored_width(self) -> int:
         """Elements of storage per token."""
-        return layouts.PACKED_BYTES if self.is_packed else self.width
+        return sum(field.nbytes for field in self.fields) // self.dtype.itemsize
+
+    @property
+    def query_dtype(self) -> torch.dtype:
+        """The usual one."""
+        return self.codec.query_dtype or self.dtype
 
     @property
     def is_fp8(self) -> bool:
@@ -71,12 +93,10 @@ class CacheSpec:
 
     @property
     def is_packed(self) -> bool:
-        return self.format == "fp8_ds_mla"
+        """Whether a token's fields differ in type, so that storage is just bytes."""
+        return any(field.dtype != self.dtype for field in self.fields)
 
-    @cached_property
-    def segments(self) -> tuple[Segment, Segment]:
-        """Where a page keeps its latents and its rope parts."""
-        if self.is_packed:
-            return layouts.PACKED_LATENT, layouts.PACKED_ROPE
-        chunk = CHUNK_BYTES // self.dtype.itemsize
-        return LAYOUTS[self.layout](self.page_size, self.latent_dim, self.rope_dim, chunk)
+    @property
+    def takes_scale(self) -> bool:
+        """Whether a cache's one scale applies: its values are FP8, and have none of their own."""
+        return self.is_fp8 and not self.fields.scales.width

@@ -1,11 +1,11 @@
 """Absorbed attention over the cache."""
 
-import itertools
-
 import torch
 
 from mla_core.reference import as_a_kernel
-from mla_core.reference.cache import Pages, read
+from mla_core.reference.cache import Pages, capacity, read, slots_of
+from mla_core.reference.offsets import requests
+from mla_core.reference.softmax import blocks, softmax
 
 
 @as_a_kernel()
@@ -16,27 +16,34 @@ def decode(
     kv_lens: torch.Tensor,
     query_starts: torch.Tensor,
     max_query_len: int,
+    max_tokens: int,
     *,
     scale: float,
     causal: bool = True,
     tree_mask: torch.Tensor | None = None,
     shard: tuple[int, int, int] = (0, 1, 1),
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """From real `[tokens, heads, width]` queries to the output and the LSE, in float32."""
+    """From real `[tokens, heads, width]` queries to the output and the LSE, in float32.
+
+    `shard` is a rank, a world and an interleave. A request with a value out of range is NaN.
+    """
     page_size, (rank, world, interleave), device = cache.spec.page_size, shard, q.device
     out, lse = _nothing_seen(q, cache)
-    spans = itertools.pairwise(query_starts.tolist())
-    for pages, length, (begin, end) in zip(page_table, kv_lens.tolist(), spans, strict=True):
-        position = torch.arange(length, device=device)
-        position = position[position // interleave % world == rank]
-        new = position - (length - (end - begin))  # Which of the new tokens a key is; negative for the older ones.
+    most = max_tokens if tree_mask is None else min(max_tokens, len(tree_mask))
+    for pages, length, (rows, valid) in zip(page_table, kv_lens.tolist(), requests(query_starts, most), strict=False):
+        turns, rest = divmod(length, world * interleave)
+        held = turns * interleave + min(max(rest - rank * interleave, 0), interleave)
+        if not (valid and rows.stop - rows.start <= max_query_len and length >= 0 and held <= len(pages) * page_size):
+            out[rows] = lse[rows] = torch.nan
+            continue
+        index, token = torch.arange(held, device=device), torch.arange(len(q[rows]), device=device)
+        position = (index // interleave * world + rank) * interleave + index % interleave
+        new = position - (length - (rows.stop - rows.start))  # Which new token a key is; negative for the older ones.
         if tree_mask is not None:
-            seen = (new < 0) | (tree_mask[begin:end, None] >> new.clamp(min=0) & 1).bool()
+            seen = (new < 0) | (tree_mask[rows][token, None] >> new.clamp(min=0) & 1).bool()
         else:
-            seen = (new <= torch.arange(end - begin, device=device)[:, None]) | (not causal)
-        index = torch.arange(len(position), device=device)
-        slots = pages[index // page_size].long() * page_size + index % page_size
-        out[begin:end], lse[begin:end] = _attend(q[begin:end], cache, slots, seen, scale)
+            seen = (new <= token[:, None]) | (not causal)
+        out[rows], lse[rows] = _attend(q[rows].float(), cache, slots_of(pages, index, page_size), seen, scale)
     return out, lse
 
 
@@ -47,15 +54,21 @@ def sparse_attention(
     """As `decode`, but each token over the slots of its own list."""
     out, lse = _nothing_seen(q, cache)
     for token, slots in enumerate(indices):
-        slots = slots if lengths is None else slots[: max(int(lengths[token]), 0)]
-        slots = slots[(slots >= 0) & (slots < len(cache.storage) * cache.spec.page_size)]
+        length = len(slots) if lengths is None else int(lengths[token])
+        if not 0 <= length <= len(slots):
+            out[token] = lse[token] = torch.nan
+            continue
+        slots = slots[:length].long()
+        slots = slots[(slots >= 0) & (slots < capacity(cache))]
         seen = torch.ones(1, len(slots), dtype=torch.bool, device=q.device)
-        out[token : token + 1], lse[token : token + 1] = _attend(q[token : token + 1], cache, slots, seen, scale)
+        out[token : token + 1], lse[token : token + 1] = _attend(
+            q[token : token + 1].float(), cache, slots, seen, scale
+        )
     return out, lse
 
 
 def _nothing_seen(q: torch.Tensor, cache: Pages) -> tuple[torch.Tensor, torch.Tensor]:
-    out = q.new_zeros(*q.shape[:2], cache.spec.latent_dim, dtype=torch.float32)
+    out = q.new_zeros(*q.shape[:2], cache.spec.value_dim, dtype=torch.float32)
     return out, out.new_full(q.shape[:2], -torch.inf)
 
 
@@ -63,7 +76,9 @@ def _attend(
     q: torch.Tensor, cache: Pages, slots: torch.Tensor, seen: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`seen` is `[tokens, slots]`."""
-    latents, ropes = read(cache, slots)
-    scores = (q.float() @ torch.cat((latents, ropes), 1).T * scale).masked_fill_(~seen[:, None], -torch.inf)
-    lse = scores.logsumexp(-1)
-    return scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0) @ latents, lse
+    keys = torch.cat(read(cache, slots), 1)
+    out, lse = q.new_empty(*q.shape[:2], cache.spec.value_dim), q.new_empty(q.shape[:2])
+    for rows in blocks(len(q), q.shape[1] * len(keys)):
+        probs, lse[rows] = softmax(q[rows] @ keys.T * scale, seen[rows, None])
+        out[rows] = probs @ keys[:, : cache.spec.value_dim]
+    return out, lse

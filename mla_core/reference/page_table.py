@@ -6,7 +6,7 @@ import torch
 def page_table_from_slots(
     slot_table: torch.Tensor, rows: torch.Tensor, kv_lens: torch.Tensor, page_size: int
 ) -> torch.Tensor:
-    first_slots = slot_table[:, ::page_size]
-    table = slot_table.new_zeros(len(rows), first_slots.shape[1], dtype=torch.int32)
-    table[kv_lens > 0] = (first_slots[rows[kv_lens > 0]] // page_size).int()
-    return table
+    pages, known = slot_table[:, ::page_size].long() // page_size, (rows >= 0) & (rows < len(slot_table))
+    table = pages.new_full((len(rows), pages.shape[1]), -1)
+    table[known] = pages[rows[known]]
+    return table.where((table >= 0) & (table < 2**31), -1).int()

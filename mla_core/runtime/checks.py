@@ -10,6 +10,7 @@ from mla_core import settings
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+NO_PAGE = 1 << 40  # Past any pool, and small enough that its slots have 64 bits.
 MAX_LENGTH = 1 << 30  # Of a request; keeps positions within 32 bits.
 _LEAST_FLOAT, _MOST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 

@@ -15,6 +15,7 @@ import torch
 import mla_core as mla
 from mla_core.absorbed.decode import reference_decode
 from mla_core.absorbed.shard import WHOLE
+from mla_core.formats.tokens import quantise
 from mla_core.reference import cache as cache_reference
 from mla_core.reference import decode as decode_reference
 from mla_core.runtime.checks import FP8
@@ -77,7 +78,7 @@ class DecodeCase:
         real = self._normal(tokens, heads, spec.width)
         self.q_scale = QUERY_SCALE if dtype == FP8 else None
         self.q = poisoned((tokens + padding_tokens, heads, spec.width), dtype, device)
-        self.q[:tokens] = cache_reference.quantise(real, QUERY_SCALE) if dtype == FP8 else real
+        self.q[:tokens] = quantise(real, QUERY_SCALE) if dtype == FP8 else real
         sizes = (heads, max(len(kv_lens), 1), max(len(self.q), 1), device)
         self.builder = mla.MetadataBuilder(spec, *sizes, batch_invariant=batch_invariant)
         scratch = mla.workspace_bytes(spec, *sizes, batch_invariant=batch_invariant)

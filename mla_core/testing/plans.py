@@ -3,7 +3,7 @@
 import torch
 
 from mla_core.absorbed.plan import Step
-from mla_core.kernels.common.pieces import SPAN_RECORD, Cut, Piece, Span, Worker
+from mla_core.kernels.common.pieces import SPLIT_RECORD, FixedSplit, Piece, SplitBlock, Worker
 
 
 def read_pieces(step: Step) -> list[list[Piece]]:
@@ -13,21 +13,23 @@ def read_pieces(step: Step) -> list[list[Piece]]:
     return [[Piece(*record[:8]) for record in records[worker.first : worker.last]] for worker in workers]
 
 
-def read_spans(step: Step) -> list[list[list[Piece]]]:
+def read_fixed_splits(step: Step) -> list[list[list[Piece]]]:
     """Of a batch-invariant plan: for each wave, each worker's pieces."""
     waves = []
     for wave in step.builder.plan.cpu():
         workers = [Worker(*record[:4]) for record in wave[: step.builder.config.workers].tolist()]
-        spans = wave.view(-1, SPAN_RECORD.value)
-        waves.append([[_piece(wave, Span(*span)) for span in spans[w.first : w.last].tolist()] for w in workers])
+        splits = wave.view(-1, SPLIT_RECORD.value)
+        waves.append(
+            [[_piece(wave, FixedSplit(*split)) for split in splits[w.first : w.last].tolist()] for w in workers]
+        )
     return waves
 
 
-def _piece(wave: torch.Tensor, span: Span) -> Piece:
-    return Piece(*wave[span.block, :8].tolist())._replace(begin=span.begin, end=span.end, partial=span.partial)
+def _piece(wave: torch.Tensor, split: FixedSplit) -> Piece:
+    return Piece(*wave[split.block, :8].tolist())._replace(begin=split.begin, end=split.end, partial=split.partial)
 
 
-def read_cuts(step: Step) -> list[Cut]:
+def read_split_blocks(step: Step) -> list[SplitBlock]:
     """One for each share of a merge."""
     records = step.builder.plan[: step.builder.config.workers].tolist()
-    return [cut for record in records if (cut := Cut(*record[4:9])).rows]
+    return [cut for record in records if (cut := SplitBlock(*record[4:9])).rows]

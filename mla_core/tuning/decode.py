@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.combine.invariant import SpansConfig
+from mla_core.kernels.combine.invariant import InvariantCombineConfig
 from mla_core.kernels.combine.splits import VECTOR, CombineConfig
-from mla_core.kernels.decode.hopper.shared import HopperConfig
-from mla_core.kernels.decode.portable import PortableConfig
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
+from mla_core.kernels.decode.portable import PortableDecodeConfig
 from mla_core.kernels.plan.balanced import PlanConfig
-from mla_core.kernels.plan.invariant import SPANS
+from mla_core.kernels.plan.invariant import MAX_SPLITS
 from mla_core.runtime.checks import FP8
 from mla_core.runtime.devices import Device, Family
 
 BLOCK_ROWS = (16, 32, 64)
-TERMS = {FP8: 1, torch.bfloat16: 2, torch.float16: 3}
+SLACK = 3.875  # In binades; see `softmax.update`. More would leave float16 less room below.
 # What each partition of the Hopper kernel can afford, by what the value warpgroups hold. The scorer gets the rest.
 BUDGETS: dict[str, dict[str, Any]] = {
     "16-bit": {"value_registers": 192, "loader_registers": 40, "lanes": 8},
@@ -31,7 +31,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
 }
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
-AttendConfig = HopperConfig | PortableConfig
+AttendConfig = HopperDecodeConfig | PortableDecodeConfig
 
 
 class Shape(NamedTuple):
@@ -51,10 +51,12 @@ class DecodeConfig(NamedTuple):
 
 def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     """Why the Hopper kernel cannot take this shape, if it cannot."""
-    if (spec.latent_dim, spec.rope_dim) != (512, 64):
+    if spec.format not in HOPPER_FORMATS:
+        return f"the Hopper kernel does not read the {spec.format} format"
+    if (spec.latent_dim, spec.rope_dim, spec.value_dim) != (512, 64, 512):
         return f"the Hopper kernel takes 512 + 64, not {spec.latent_dim} + {spec.rope_dim}"
-    if spec.is_packed and query_dtype != torch.bfloat16:
-        return f"the Hopper kernel takes only a bfloat16 query over the {spec.format} format"
+    if spec.codec.query_dtype not in (None, query_dtype):
+        return f"the Hopper kernel takes only a {spec.query_dtype} query over the {spec.format} format"
     if query_dtype == FP8 and not spec.is_fp8:
         return "the Hopper kernel takes an FP8 query only over an FP8 cache"
     return None
@@ -73,14 +75,14 @@ def wave_tokens(heads: int, max_tokens: int) -> int:
     return min(WAVE_ROWS // heads, max_tokens)
 
 
-def spans_config(spec: CacheSpec) -> SpansConfig:
-    return SpansConfig(min(spec.latent_dim, 256), lanes=8)
+def invariant_combine_config(spec: CacheSpec) -> InvariantCombineConfig:
+    return InvariantCombineConfig(min(spec.value_dim, 256), lanes=8)
 
 
 def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool) -> int:
-    """Two blocks for each worker; or, with fixed cuts, every span of every row of a wave."""
+    """Two blocks for each worker; or, with fixed cuts, every split of every row of a wave."""
     if batch_invariant:
-        return SPANS.value * heads * wave_tokens(heads, max_tokens)
+        return MAX_SPLITS.value * heads * wave_tokens(heads, max_tokens)
     return 2 * plan.workers * plan.block_rows
 
 
@@ -91,54 +93,60 @@ def decode_config(shape: Shape, plan: PlanConfig, device: Device, family: Family
     if not invariant:  # Kernels for fewer rows may sum in another order.
         rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, rows))
     if family == "hopper" and not hopper_obstacle(spec, query_dtype):
-        attend: AttendConfig = _hopper(spec, rows, query_dtype, listed)
-        dtype = torch.float16 if spec.is_fp8 and not spec.is_packed else query_dtype
+        attend: AttendConfig = HOPPER_FORMATS[spec.format](spec, rows, query_dtype, listed)
+        dtype = torch.float16 if spec.takes_scale else query_dtype
     else:
         attend = _portable(spec, rows, query_dtype, device)
-        widened = torch.bfloat16 if spec.is_packed else torch.float16
+        widened = spec.codec.query_dtype or torch.float16
         dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), widened)
     combine = _combine(rows, plan)
-    return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.latent_dim / VECTOR.value / combine.vectors), dtype)
+    return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.value_dim / VECTOR.value / combine.vectors), dtype)
 
 
 def _combine(rows: int, plan: PlanConfig) -> CombineConfig:
     """Small programs spread over all SMs. At 64 rows a thread loads twice as much, so that all fit at once."""
     levels = (plan.workers - 1).bit_length()
     warps, registers = (1, 128) if rows == 64 else (2, 80)
-    return CombineConfig(max(512, 1 << levels), plan.block_rows, levels, warps, registers)
+    return CombineConfig(max(512, 1 << levels), rows, plan.block_rows, levels, warps, registers)
 
 
-def _hopper(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperConfig:
-    # A loader of 32 registers has room to divide two keys' positions by the page size, or to shift four.
-    odd = rows == 64 and not listed and spec.page_size.bit_count() > 1
-    if spec.is_packed:
-        stages, budget = 2 if rows == 64 else 3, BUDGETS["odd pages" if odd else f"packed {rows}"]
-        # The weights are bfloat16. Without slack a row's largest is exactly 1, and a few rows can afford the decays.
-        slack = 3 if rows == 64 else 0
-        return HopperConfig(True, rows, terms=2, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
+def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperDecodeConfig:
     # With 64 rows of 16-bit values, 36 small copies cost the products more than a gather does.
     box, least_box = math.gcd(spec.page_size, 64), 32 if rows == 64 and not spec.is_fp8 else 16
     if box < least_box or spec.layout == "shuffled" or listed:
         box = 0
     # With 8 lanes, a list's loader would spill on Triton 3.9.
-    fp8 = "fp8" if box or listed else "odd pages" if odd else "fp8 gather"
+    fp8 = "fp8" if box or listed else "odd pages" if _divides(spec, rows, listed) else "fp8 gather"
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
-        return HopperConfig(fp8=False, rows=rows, terms=1, box=box, stages=2, in_flight=1, slack=3, **budget)
-    terms = TERMS[query_dtype]
-    stages = 5 - terms  # A term takes as much shared memory as a tile.
-    scorer_first = terms == 2 and rows == box == 64  # Measured: it starts sooner there, and later with an FP8 query.
-    return HopperConfig(True, rows, terms, box, stages, in_flight=2, slack=6, scorer_first=scorer_first, **budget)
+        return HopperDecodeConfig(False, rows, widen=0, box=box, stages=2, in_flight=1, slack=SLACK, **budget)
+    widen, stages = (0, 4) if query_dtype == FP8 else (32, 3)
+    return HopperDecodeConfig(True, rows, widen, box, stages, in_flight=2, slack=SLACK, **budget)
 
 
-def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableConfig:
-    # For float16 the packed values are scaled on their way to the product, which takes buffers of its own.
-    sizes = (16, 32) if spec.is_packed and query_dtype == torch.float16 else (16, 32, 64)
+def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperDecodeConfig:
+    budget = BUDGETS["odd pages" if _divides(spec, rows, listed) else f"packed {rows}"]
+    # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
+    widen, stages, slack = (16, 2, SLACK) if rows == 64 else (32, 3, 0)
+    return HopperDecodeConfig(True, rows, widen, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
+
+
+HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed}
+
+
+def _divides(spec: CacheSpec, rows: int, listed: bool) -> bool:
+    """A loader of 32 registers has room to divide two keys' positions by the page size, or to shift four."""
+    return rows == 64 and not listed and spec.page_size.bit_count() > 1
+
+
+def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableDecodeConfig:
+    # For float16 values are scaled on their way to the second product, which takes buffers of its own.
+    sizes = (16, 32) if spec.fields.scales.width and query_dtype == torch.float16 else (16, 32, 64)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
-        return PortableConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
+        return PortableDecodeConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
-    return PortableConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
+    return PortableDecodeConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
 
 
 def _fits(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> bool:

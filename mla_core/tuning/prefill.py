@@ -6,8 +6,8 @@ import math
 import triton
 
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.prefill.hopper.shared import HopperConfig
-from mla_core.kernels.prefill.portable import PortableConfig
+from mla_core.kernels.prefill.hopper.shared import HopperPrefillConfig
+from mla_core.kernels.prefill.portable import PortablePrefillConfig
 from mla_core.runtime.devices import Device
 
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
@@ -19,17 +19,17 @@ def cached_keys(key_width: int, value_width: int) -> int:
 
 
 @functools.cache
-def hopper(key_width: int, own_width: int, value_width: int) -> HopperConfig | None:
+def hopper(key_width: int, own_width: int, value_width: int) -> HopperPrefillConfig | None:
     """None for head sizes that the Hopper kernel does not take."""
     block = math.gcd(key_width, own_width, 64)
     if block < 32 or key_width > 256 or value_width not in (64, 128, 256):
         return None
     keys = 128 if key_width <= 192 and value_width <= 128 else 64
-    return HopperConfig(keys, block, key_width // block, own_width // block)
+    return HopperPrefillConfig(keys, block, key_width // block, own_width // block)
 
 
 @functools.cache
-def portable(device: Device, key_width: int, own_width: int, value_width: int) -> PortableConfig:
+def portable(device: Device, key_width: int, own_width: int, value_width: int) -> PortablePrefillConfig:
     """The largest tile whose queries, and two stages of keys and values, fit the shared memory."""
     padded = triton.next_power_of_2(value_width)
     stages = 2 if device.is_nvidia else 1
@@ -43,7 +43,7 @@ def portable(device: Device, key_width: int, own_width: int, value_width: int) -
         while edges[-1] < end:
             edges.append(edges[-1] + (1 << (end - edges[-1]).bit_length() - 1))
     warps = 8 if device.is_nvidia and rows * max(padded, 128) >= 128 * 128 else 4
-    return PortableConfig(rows, keys, warps, stages, tuple(edges), own_width, value_width)
+    return PortablePrefillConfig(rows, keys, warps, stages, tuple(edges), own_width, value_width)
 
 
 def chunk_tokens(heads: int) -> int:

@@ -13,7 +13,7 @@ import mla_core as mla
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase
 from mla_core.testing.measures import relative_error, same_bits
-from mla_core.testing.plans import read_cuts
+from mla_core.testing.plans import read_split_blocks
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -82,7 +82,7 @@ def test_a_wholly_masked_piece_has_no_weight(device, workers):
     workers(16)
     case = DecodeCase(SPEC, 16, [260], 8, device)
     step = case.build()
-    assert {cut.pieces for cut in read_cuts(step)} == {5}
+    assert {cut.pieces for cut in read_split_blocks(step)} == {5}
     case.verify(*case.decode(step))
 
 
@@ -91,7 +91,7 @@ def test_a_peaked_softmax_at_every_split_count(count, device, workers):
     workers(count)
     case = DecodeCase(SPEC, 64, [128 * count], 1, device, sharpness=12.0)
     step = case.build()
-    assert len(read_cuts(step)) == count - 1
+    assert len(read_split_blocks(step)) == count - 1
     case.verify(*case.decode(step))
 
 
@@ -106,7 +106,7 @@ def test_values_past_the_range_of_float16_survive_a_cut(device):
     case.cache.storage.mul_(2.0**20)
     case.scale *= 2.0**-20
     step = case.build()
-    assert read_cuts(step)
+    assert read_split_blocks(step)
     case.verify(*case.decode(step))
 
 

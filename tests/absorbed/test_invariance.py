@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import mla_core as mla
-from mla_core.kernels.plan.invariant import SPANS
+from mla_core.kernels.plan.invariant import MAX_SPLITS
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase
 from mla_core.testing.measures import same_bits
-from mla_core.testing.plans import read_spans
+from mla_core.testing.plans import read_fixed_splits
 from mla_core.tuning import decode as tuning
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -109,7 +109,7 @@ def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
     step = builder.build(torch.zeros(size, 1 + max(kv_lens) // 1024, device=device).int(), *inputs, 2, causal=False)
 
     rows, cuts, wave_rows = [], {}, builder.wave_tokens * heads
-    for index, wave in enumerate(read_spans(step)):
+    for index, wave in enumerate(read_fixed_splits(step)):
         assert max(map(len, wave)) - min(map(len, wave)) <= 1
         blocks = collections.defaultdict(list)
         for piece in sorted(itertools.chain(*wave), key=lambda piece: piece.begin):
@@ -118,7 +118,7 @@ def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
             rows += [(row + i, request) for i in range(count)]
             assert [piece.begin for piece in pieces] == [0] + [piece.end for piece in pieces[:-1]]
             assert pieces[-1].end == max(1, -(-kv_lens[request] // 64))
-            assert builder.span_counts[row // heads] == len(pieces) <= SPANS.value
+            assert builder.split_counts[row // heads] == len(pieces) <= MAX_SPLITS.value
             for span, piece in enumerate(pieces):
                 assert piece.begin == cuts.setdefault(span, piece.begin)
                 assert piece.partial == (span - index) * wave_rows + row
@@ -130,7 +130,7 @@ def test_a_request_with_too_many_tokens_harms_no_other(device):
     want, got = case.decode(), invariant_case("bf16", 1, [70, 5], [3, 2], device)
     parts = got.decode(got.build(max_query_len=2))
     assert all(same_bits(part[3:], own[3:]) for part, own in zip(parts, want, strict=True))
-    assert got.builder.span_counts.tolist() == [1, 1, 0, 1, 1]
+    assert got.builder.split_counts.tolist() == [1, 1, 0, 1, 1]
 
 
 @pytest.mark.hopper

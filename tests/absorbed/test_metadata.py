@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mla_core as mla
-from mla_core.testing.plans import read_cuts, read_pieces
+from mla_core.testing.plans import read_pieces, read_split_blocks
 
 SPEC = mla.CacheSpec()
 
@@ -40,7 +40,7 @@ def test_each_tile_of_each_row_is_dealt_once_and_merged(seed, device, workers):
         assert [piece.partial for piece in pieces[1:]] == [first + (2 * i - 1) * size for i in range(1, len(pieces))]
         assert (first == -1) == (len(pieces) == 1)
         shares += [(row, rows, first, len(pieces), share) for share in range(len(pieces) - 1)]
-    assert sorted(read_cuts(step)) == sorted(shares)
+    assert sorted(read_split_blocks(step)) == sorted(shares)
     partials = [piece.partial for pieces in blocks.values() for piece in pieces if piece.partial >= 0]
     assert len(set(partials)) == len(partials)
     assert max(partials, default=0) + size <= step.builder.partial_rows
@@ -58,7 +58,7 @@ def test_shares_are_equal_on_skewed_traffic(heads, query_len, device, workers):
 @pytest.mark.parametrize(("length", "is_cut"), [(2048, False), (20_000, True)])
 def test_equal_requests_that_nearly_fit_the_workers_stay_whole(length, is_cut, device, workers):
     workers(12)
-    assert bool(read_cuts(plan(16, [length] * 11, [1] * 11, device))) == is_cut
+    assert bool(read_split_blocks(plan(16, [length] * 11, [1] * 11, device))) == is_cut
 
 
 def test_the_blocks_of_a_request_read_its_tiles_side_by_side(device, workers):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mla_core as mla
+from mla_core.formats.tokens import quantise
 from mla_core.reference import cache as reference
 from mla_core.testing.pools import junk_cache, same_bytes
 
@@ -98,7 +99,7 @@ def test_fp8_rounds_the_exact_quotient_of_every_bfloat16(scale, device):
     real = real.where(~real.isnan(), 0)
     cache = mla.KVCache.allocate(mla.CacheSpec(128, rope_dim=0, dtype=FP8), 1, device, scale)
     cache.write(torch.arange(128, device=device), real, real[:, :0])
-    assert torch.equal(cache.storage[0].view(torch.uint8), reference.quantise(real, scale).view(torch.uint8))
+    assert torch.equal(cache.storage[0].view(torch.uint8), quantise(real, scale).view(torch.uint8))
 
 
 @pytest.mark.parametrize("scale", [0.06, 0.3, 1.9999999, 37.0])
@@ -108,7 +109,7 @@ def test_fp8_rounds_the_exact_quotient_next_to_every_tie(scale, device):
     real = (ties[:, None] + torch.arange(-8, 8, dtype=torch.int32, device=device)).view(torch.float32)
     cache = mla.KVCache.allocate(mla.CacheSpec(126, 16, 16, FP8), 1, device, scale)
     cache.write(torch.arange(126, device=device), real, -real)
-    want = reference.quantise(torch.cat([real, -real], 1), scale)
+    want = quantise(torch.cat([real, -real], 1), scale)
     assert torch.equal(cache.storage[0].view(torch.uint8), want.view(torch.uint8))
 
 

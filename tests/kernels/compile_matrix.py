@@ -10,7 +10,7 @@ import torch
 from mla_core import CacheSpec
 from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH
 from mla_core.formats.spec import LATENT_DIMS, ROPE_DIMS
-from mla_core.kernels.decode.hopper.shared import HopperConfig
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
 from mla_core.testing.offline import GPUS
 from mla_core.tuning import decode as decode_tuning
 from mla_core.tuning import prefill as prefill_tuning
@@ -42,7 +42,7 @@ class Decode(NamedTuple):
         return f"{self.arch}-{name_of(self.spec)}-{NAMES[self.query_dtype]}-{self.heads}-{self.variant}"
 
     def family(self):
-        return "hopper" if isinstance(next(iter(self.configs())), HopperConfig) else "portable"
+        return "hopper" if isinstance(next(iter(self.configs())), HopperDecodeConfig) else "portable"
 
     def configs(self):
         """Each with the width of the keys, or 0 if its shared memory does not depend on that."""
@@ -52,7 +52,7 @@ class Decode(NamedTuple):
         shape = decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
         config = decode_tuning.decode_config(shape, plan, gpu, best_family(gpu))
         if self.variant == "invariant":
-            return {config.attend: self.spec.width, decode_tuning.spans_config(self.spec): 0}
+            return {config.attend: self.spec.width, decode_tuning.invariant_combine_config(self.spec): 0}
         return {config.attend: self.spec.width, plan: 0, (type(config.attend), config.combine): 0}
 
 

@@ -219,7 +219,7 @@ def test_a_crowd_changes_the_bits_only_without_batch_invariance(name, outcome):
 @each(*[name for name, engine in ENGINES.items() if "MLA_KERNELS" not in engine.variables])
 def test_no_kernel_is_compiled_after_start_up(name, outcome):
     """The interpreter compiles nothing, but shows where a GPU would."""
-    assert {"plan_pieces", "plan_spans"} & outcome(name).early_kernels.keys()
+    assert {"plan_balanced", "plan_invariant"} & outcome(name).early_kernels.keys()
     assert outcome(name).late_kernels == {}
 
 

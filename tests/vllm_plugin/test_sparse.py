@@ -110,7 +110,7 @@ def test_full_graphs_replay_ragged_batches(name, outcome):
 @pytest.mark.gpu
 @each(*ENGINES)
 def test_no_kernel_is_compiled_after_start_up(name, outcome):
-    assert "plan_pieces" in outcome(name).early_kernels
+    assert "plan_balanced" in outcome(name).early_kernels
     assert outcome(name).late_kernels == {}
 
 

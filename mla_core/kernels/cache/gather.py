@@ -8,11 +8,11 @@ import triton.language as tl
 from mla_core.formats.layouts import Segment
 from mla_core.kernels.cache.store import load_slots
 from mla_core.kernels.common.keys import load_keys
-from mla_core.kernels.common.numerics import narrow, scalar
-from mla_core.kernels.common.paging import Pool, address, locate_slot
+from mla_core.kernels.common.numerics import in_range, nan_unless, narrow, scalar
+from mla_core.kernels.common.paging import Pool, address, as_elements, locate_slot
 
 
-@triton.jit(do_not_specialize=["count", "skip_slot"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["count", "skip_slot", "capacity"], do_not_specialize_on_alignment=["slots"])
 def read_kernel(
     pool: Pool,
     slots: tl.tensor,
@@ -20,17 +20,18 @@ def read_kernel(
     rope: tl.tensor,
     count: tl.tensor,
     skip_slot: tl.tensor,
+    capacity: tl.tensor,
     KEYS: tl.constexpr,
 ) -> None:
-    """Fills the contiguous `latent` and `rope`, with zeros for a skipped slot."""
+    """Fills the contiguous `latent` and `rope`, with zeros for a skipped slot and NaN for one past the pool."""
     token = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
     slot = load_slots(slots, token, count, skip_slot)
-    _read_segment(pool, pool.latent, slot, latent + token * pool.latent.width, token < count)
+    _read_segment(pool, pool.latent, slot, capacity, latent + token * pool.latent.width, token < count)
     if pool.rope.width > 0:
-        _read_segment(pool, pool.rope, slot, rope + token * pool.rope.width, token < count)
+        _read_segment(pool, pool.rope, slot, capacity, rope + token * pool.rope.width, token < count)
 
 
-@triton.jit(do_not_specialize=["count", "skip_slot"], do_not_specialize_on_alignment=["sources", "targets"])
+@triton.jit(do_not_specialize=["count", "skip_slot", "capacity"], do_not_specialize_on_alignment=["sources", "targets"])
 def copy_kernel(
     pool: Pool,
     sources: tl.tensor,
@@ -38,6 +39,7 @@ def copy_kernel(
     staging: tl.tensor,
     count: tl.tensor,
     skip_slot: tl.tensor,
+    capacity: tl.tensor,
     KEYS: tl.constexpr,
     TO_STAGING: tl.constexpr,
 ) -> None:
@@ -45,30 +47,40 @@ def copy_kernel(
     token = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
     source, target = load_slots(sources, token, count, skip_slot), load_slots(targets, token, count, skip_slot)
     slot = tl.where((source >= 0) & (target >= 0), source if TO_STAGING else target, -1)
+    staged = staging + token * pool.stored_width
+    _copy_segment(pool, pool.latent, slot, capacity, staged, TO_STAGING)
+    staged = _past(staged, pool.latent)
     if pool.scales.width > 0:
-        staged = staging + token * pool.latent.token_stride
-        _copy_segment(pool, pool.scales, slot, staged + pool.latent.width + 2 * pool.rope.width, TO_STAGING)
-    else:
-        staged = staging + token * (pool.latent.width + pool.rope.width)
-    _copy_segment(pool, pool.latent, slot, staged, TO_STAGING)
+        _copy_segment(pool, pool.scales, slot, capacity, staged, TO_STAGING)
     if pool.rope.width > 0:
-        _copy_segment(pool, pool.rope, slot, staged + pool.latent.width, TO_STAGING)
+        _copy_segment(pool, pool.rope, slot, capacity, _past(staged, pool.scales), TO_STAGING)
 
 
 @triton.jit
-def _read_segment(pool: Pool, segment: Segment, slot: tl.tensor, rows: tl.tensor, live: tl.tensor) -> None:
+def _read_segment(
+    pool: Pool, segment: Segment, slot: tl.tensor, capacity: tl.tensor, rows: tl.tensor, live: tl.tensor
+) -> None:
     page, place = locate_slot(pool, tl.maximum(slot, 0))
-    real = load_keys(pool, segment, page, place, slot >= 0, tl.float32) * scalar(pool.scale)
+    stored = load_keys(pool, segment, page, place, in_range(slot, capacity), tl.float32)
+    real = stored * nan_unless(slot < capacity, tl.zeros(slot.shape, tl.float32) + scalar(pool.scale))
     tl.store(rows + tl.arange(0, segment.width)[None, :], narrow(real, rows.dtype.element_ty), live)
 
 
 @triton.jit
-def _copy_segment(pool: Pool, segment: Segment, slot: tl.tensor, rows: tl.tensor, TO_STAGING: tl.constexpr) -> None:
+def _copy_segment(
+    pool: Pool, segment: Segment, slot: tl.tensor, capacity: tl.tensor, rows: tl.tensor, TO_STAGING: tl.constexpr
+) -> None:
     page, place = locate_slot(pool, tl.maximum(slot, 0))
-    column = tl.arange(0, segment.width)[None, :]
+    column, exists = tl.arange(0, segment.width)[None, :], in_range(slot, capacity)
     cached = address(pool, segment, page, place, column)
     staged = rows.to(cached.dtype) + column
     if TO_STAGING:
-        tl.store(staged, tl.load(cached, slot >= 0), slot >= 0)
+        nan = narrow(tl.full([1, 1], float("nan"), tl.float32), cached.dtype.element_ty)
+        tl.store(staged, tl.load(cached, exists, nan), slot >= 0)
     else:
-        tl.store(cached, tl.load(staged, slot >= 0), slot >= 0)
+        tl.store(cached, tl.load(staged, exists), exists)
+
+
+@triton.jit
+def _past(staged: tl.tensor, segment: Segment) -> tl.tensor:
+    return as_elements(staged, segment) + segment.width

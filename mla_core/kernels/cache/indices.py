@@ -5,9 +5,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from mla_core.kernels.common.numerics import in_range
 from mla_core.kernels.common.paging import Pool, locate_key
+from mla_core.runtime import checks
 
 BITS = tl.constexpr(64)
+NO_PAGE = tl.constexpr(checks.NO_PAGE)
 
 
 @triton.jit(do_not_specialize=["page_table", "table_stride", "requests", "positions", "starts"])
@@ -27,13 +30,17 @@ def find_slots(
     live = start + key < tl.load(starts + run + 1)
     pages = page_table + tl.load(requests + run).to(tl.int64) * table_stride
     page, token = locate_key(pool, pages, position, live)
-    tl.store(slots + start + key, page.to(tl.int64) * pool.page_size + token, live)
+    page = tl.where(
+        in_range(page.to(tl.int64), NO_PAGE), page.to(tl.int64), NO_PAGE
+    )  # A negative slot would be read as zeros.
+    tl.store(slots + start + key, page * pool.page_size + token, live)
 
 
-@triton.jit(do_not_specialize=["slot_table", "slot_stride", "rows", "kv_lens", "width"])
+@triton.jit(do_not_specialize=["slot_table", "slot_stride", "table_rows", "rows", "kv_lens", "width"])
 def find_pages(
     slot_table: tl.tensor,
     slot_stride: tl.tensor,
+    table_rows: tl.tensor,
     rows: tl.tensor,
     kv_lens: tl.tensor,
     page_table: tl.tensor,
@@ -41,11 +48,13 @@ def find_pages(
     PAGE_SIZE: tl.constexpr,
     PAGES: tl.constexpr,
 ) -> None:
+    """Reads each live page's number off the slot of its first token; -1 where there is no such slot."""
     request = tl.program_id(0).to(tl.int64)
     entry = tl.program_id(1).to(tl.int64) * PAGES + tl.arange(0, PAGES)
     live = (entry < width) & (entry * PAGE_SIZE < tl.load(kv_lens + request))
-    slots = slot_table + tl.load(rows + request).to(tl.int64) * slot_stride
-    page = tl.load(slots + entry * PAGE_SIZE, live, 0) // PAGE_SIZE
+    row = tl.load(rows + request).to(tl.int64)
+    slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, live & in_range(row, table_rows), -1)
+    page = tl.where((slot >= 0) & (slot.to(tl.int64) >> 31 < PAGE_SIZE), slot // PAGE_SIZE, -1)
     tl.store(page_table + request * width + entry, page.to(tl.int32), live)
 
 
@@ -58,6 +67,7 @@ def pack_rows(
     width: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
+    """Packs each row of a boolean mask into one word."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     bit = tl.arange(0, BITS).to(tl.int64)[None, :]
     seen = tl.load(mask + token[:, None] * mask_stride + bit, (token[:, None] < tokens) & (bit < width), 0) != 0

@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common.keys import by_scale
-from mla_core.kernels.common.numerics import FP8_MAX, INTERPRETED, narrow, scalar
+from mla_core.kernels.common.numerics import FP8_MAX, INTERPRETED, in_range, nan_unless, narrow, scalar
 from mla_core.kernels.common.paging import Pool, address, locate_slot
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.rows import Rows, row_start
 
 
-class Keys(NamedTuple):
+class NewKeys(NamedTuple):
     latent: Rows
     rope: Rows
 
@@ -33,17 +33,26 @@ class Queries(NamedTuple):
 
 
 class Rotation(NamedTuple):
+    """A `Rotary` as kernels take it."""
+
     cos_sin: Rows
     is_neox: tl.constexpr
 
 
+class Positions(NamedTuple):
+    """Each token's row of a `Rotation`'s table, and how many rows that has."""
+
+    rows: tl.tensor | None
+    limit: tl.tensor
+
+
 @triton.jit(
-    do_not_specialize=["tokens", "slot_count", "skip_slot"],
+    do_not_specialize=["tokens", "slot_count", "skip_slot", "capacity", "max_positions"],
     do_not_specialize_on_alignment=["slots", "positions", "q_factor"],
 )
 def store_kernel(
     pool: Pool,
-    keys: Keys,
+    keys: NewKeys,
     queries: Queries | None,
     rotation: Rotation | None,
     slots: tl.tensor,
@@ -52,6 +61,8 @@ def store_kernel(
     tokens: tl.tensor,
     slot_count: tl.tensor,
     skip_slot: tl.tensor,
+    capacity: tl.tensor,
+    max_positions: tl.tensor,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,15 +72,18 @@ def store_kernel(
     await_previous_kernel()
     admit_next_kernel()
 
+    where = Positions(positions, max_positions)
     program, key_programs = tl.program_id(0), tl.cdiv(tokens, KEYS)
     if program < key_programs:
         key = program * KEYS + tl.arange(0, KEYS)[:, None]
         slot = load_slots(slots, key, slot_count, skip_slot)
-        _store_keys(pool, keys, rotation, positions, key, key < tokens, slot, IN_PLACE)
+        _store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), IN_PLACE)
     elif HEADS > 0:
         row = (program - key_programs) * ROWS + tl.arange(0, ROWS)[:, None]
         token, head = row // HEADS, row % HEADS
-        _prepare_queries(pool, queries, rotation, positions, q_factor, token, head, token < tokens, IN_PLACE)
+        # A token whose key was lost would attend to whatever its page holds. Its query becomes NaN.
+        stored = load_slots(slots, token, slot_count, skip_slot) < capacity
+        _prepare_queries(pool, queries, rotation, where, q_factor, token, head, token < tokens, stored, IN_PLACE)
 
 
 @triton.jit
@@ -82,9 +96,9 @@ def load_slots(slots: tl.tensor, token: tl.tensor, count: tl.tensor, skip_slot: 
 @triton.jit
 def _store_keys(
     pool: Pool,
-    keys: Keys,
+    keys: NewKeys,
     rotation: Rotation | None,
-    positions: tl.tensor | None,
+    positions: Positions,
     token: tl.tensor,
     live: tl.tensor,
     slot: tl.tensor,
@@ -128,21 +142,22 @@ def _prepare_queries(
     pool: Pool,
     queries: Queries,
     rotation: Rotation | None,
-    positions: tl.tensor | None,
+    positions: Positions,
     q_factor: tl.tensor | None,
     token: tl.tensor,
     head: tl.tensor,
     live: tl.tensor,
+    stored: tl.tensor,
     IN_PLACE: tl.constexpr,
 ) -> None:
     if not IN_PLACE:
         scale = scalar(queries.scale)
         column = tl.arange(0, pool.latent.width)[None, :]
-        latent = tl.load(row_start(queries.latent, token, head) + column, live)
+        latent = nan_unless(stored, tl.load(row_start(queries.latent, token, head) + column, live))
     if pool.rope.width > 0:
         rope_column = tl.arange(0, pool.rope.width)[None, :]
         source = row_start(queries.rope, token, head) + rope_column
-        rope = _rotate(tl.load(source, live), rotation, positions, token, live)
+        rope = nan_unless(stored, _rotate(tl.load(source, live), rotation, positions, token, live))
     if IN_PLACE:
         _overwrite(source, rope, live)
     else:
@@ -154,15 +169,16 @@ def _prepare_queries(
 
 @triton.jit
 def _rotate(
-    x: tl.tensor, rotation: Rotation | None, positions: tl.tensor | None, token: tl.tensor, live: tl.tensor
+    x: tl.tensor, rotation: Rotation | None, positions: Positions, token: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """Each row of `x` turned by its token's angles, in float32."""
+    """Each row of `x` turned by its token's angles, in float32; NaN if the table has none for its position."""
     if rotation is not None:
         ROWS: tl.constexpr = x.shape[0]
         PAIRS: tl.constexpr = x.shape[1] // 2
-        position = tl.load(positions + token, live, 0)
-        angles = row_start(rotation.cos_sin, position, tl.zeros_like(token)) + tl.arange(0, PAIRS)[None, :]
-        cos, sin = tl.load(angles, live).to(tl.float32), tl.load(angles + PAIRS, live).to(tl.float32)
+        position = tl.load(positions.rows + token, live, 0)
+        known = in_range(position, positions.limit)
+        cosines = row_start(rotation.cos_sin, position, tl.zeros_like(token)) + tl.arange(0, PAIRS)[None, :]
+        cos, sin = nan_unless(known, tl.load(cosines, known)), tl.load(cosines + PAIRS, known).to(tl.float32)
 
         if rotation.is_neox:
             pairs = x.reshape(ROWS, 2, PAIRS).permute(0, 2, 1)

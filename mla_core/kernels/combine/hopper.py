@@ -5,7 +5,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mla_core.kernels.combine.splits import VECTOR, CombineConfig, Tile, combine
+from mla_core.kernels.combine.splits import VECTOR, CombineConfig, Indices, combine
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pieces import Batch
 
@@ -14,11 +14,11 @@ from mla_core.kernels.common.pieces import Batch
 def hopper_combine(
     plan: gl.tensor, heads: gl.tensor, total_rows: gl.tensor, out: Output, scale: gl.tensor, config: CombineConfig
 ) -> None:
-    combine(plan, heads, total_rows, out, scale, config, _tile)
+    combine(plan, heads, total_rows, out, scale, config, _indices)
 
 
 @gluon.jit
-def _tile(VECTORS: gl.constexpr, PIECES: gl.constexpr) -> Tile:
+def _indices(VECTORS: gl.constexpr, PIECES: gl.constexpr) -> Indices:
     """Threads spread over vectors first, so that as much as possible of a sum stays inside one."""
     LANES: gl.constexpr = min(VECTORS, 32)
     WARPS: gl.constexpr = min(VECTORS // LANES, gl.num_warps())
@@ -28,4 +28,4 @@ def _tile(VECTORS: gl.constexpr, PIECES: gl.constexpr) -> Tile:
     vector = gl.arange(0, VECTORS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
     piece = gl.arange(0, PIECES, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
     column = gl.arange(0, VECTOR, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
-    return Tile(vector[:, None], piece[None, :], column[None, :][:, None, :])
+    return Indices(vector[:, None], piece[None, :], column[None, :][:, None, :])

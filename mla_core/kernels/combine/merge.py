@@ -49,9 +49,9 @@ def merge_pair_kernel(
     for first in range(0, WIDTH, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         mask = live & (column < WIDTH)
-        merged = _weighted(row_start(a, token, head) + column, share_a, mask)
+        merged = _weighted(row_start(a, token, head) + column, lse_a, share_a, mask)
         if b is not None:
-            merged += _weighted(row_start(b, token, head) + column, share_b, mask)
+            merged += _weighted(row_start(b, token, head) + column, lse_b, share_b, mask)
         tl.debug_barrier()  # Several warps may each have loaded a copy of the value that is overwritten next.
         tl.store(row_start(out, token, head) + column, narrow(merged, out.base.dtype.element_ty), mask)
 
@@ -98,12 +98,12 @@ def fold_splits(
 
 @triton.jit
 def _load_lse(pointers: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """-inf for an empty part, which other libraries mark with +inf or NaN."""
+    """-inf for an empty part, which other libraries mark with +inf."""
     lse = tl.load(pointers, live, 0.0)
-    return tl.where(lse < float("inf"), lse, -float("inf"))
+    return tl.where(lse == float("inf"), -float("inf"), lse)
 
 
 @triton.jit
-def _weighted(pointers: tl.tensor, weight: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A weight of zero would not cancel the NaN that an empty part may hold."""
-    return tl.where(weight > 0, tl.load(pointers, mask, 0.0).to(tl.float32) * weight, 0.0)
+def _weighted(pointers: tl.tensor, lse: tl.tensor, share: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A share of zero would not cancel the NaN that an empty part may hold."""
+    return tl.where(lse == -float("inf"), 0.0, tl.load(pointers, mask, 0.0).to(tl.float32) * share)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from mla_core.kernels.combine.splits import VECTOR, CombineConfig, Tile, combine
+from mla_core.kernels.combine.splits import VECTOR, CombineConfig, Indices, combine
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pieces import Batch
 
@@ -14,10 +14,10 @@ from mla_core.kernels.common.pieces import Batch
 def portable_combine(
     plan: tl.tensor, heads: tl.tensor, total_rows: tl.tensor, out: Output, scale: tl.tensor, config: CombineConfig
 ) -> None:
-    combine(plan, heads, total_rows, out, scale, config, _tile)
+    combine(plan, heads, total_rows, out, scale, config, _indices)
 
 
 @triton.jit
-def _tile(VECTORS: tl.constexpr, PIECES: tl.constexpr) -> Tile:
+def _indices(VECTORS: tl.constexpr, PIECES: tl.constexpr) -> Indices:
     vector, piece, column = tl.arange(0, VECTORS), tl.arange(0, PIECES), tl.arange(0, VECTOR)
-    return Tile(vector[:, None], piece[None, :], column[None, None, :])
+    return Indices(vector[:, None], piece[None, :], column[None, None, :])

@@ -1,4 +1,4 @@
-"""Finishes a decode call: merges the blocks that the plan cut, and clears the rows of no request.
+"""Finishes a decode call: merges the blocks that the plan split, and clears the rows of no request.
 
 A block in n pieces is merged by n - 1 groups of programs, so each program reads as much as any other, in one round
 trip, whether it merges many rows of 2 pieces or a few columns of 132. Its tile is [vectors, pieces, 8 columns].
@@ -15,20 +15,21 @@ from mla_core.kernels.common import operands, pieces, softmax
 from mla_core.kernels.common.numerics import scalar
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
-from mla_core.kernels.common.pieces import Cut, Worker
+from mla_core.kernels.common.pieces import SplitBlock, Worker
 
 VECTOR = tl.constexpr(8)
 
 
 class CombineConfig(NamedTuple):
     vectors: int  # In a program's tile.
+    rows: int  # The most that the attention kernel computes of a block.
     block_rows: int
     levels: int  # A block has at most 2**levels pieces.
     warps: int
     registers: int
 
 
-class Tile(NamedTuple):
+class Indices(NamedTuple):
     """Indices, shaped `[vectors, 1]`, `[1, pieces]` and `[1, 1, 8]`."""
 
     vector: tl.tensor
@@ -44,45 +45,50 @@ def combine(
     out: Output,
     scale: tl.tensor,
     config: CombineConfig,
-    make_tile: tl.constexpr,
+    make_indices: tl.constexpr,
 ) -> None:
     """The grid is workers by as many programs as load two blocks between them.
 
-    Triton and Gluon each bring their own `make_tile(vectors, pieces)`.
+    Triton and Gluon each bring their own `make_indices(vectors, pieces)`.
     """
     admit_next_kernel()
-    worker, cut = pieces.read_worker(plan, tl.program_id(0)), pieces.read_cut(plan, tl.program_id(0), total_rows)
+    worker, block = (
+        pieces.read_worker(plan, tl.program_id(0)),
+        pieces.read_split_block(plan, tl.program_id(0), total_rows, config.rows),
+    )
     for level in tl.static_range(config.levels):
-        if (cut.pieces > 1 << level) & (cut.pieces <= 2 << level):
-            _merge(heads, out, scale, cut, make_tile(config.vectors >> level + 1, 2 << level), config.block_rows)
-    _clear_padding(heads, total_rows, out, worker, make_tile(out.width // VECTOR, 1))
+        if (block.pieces > 1 << level) & (block.pieces <= 2 << level):
+            _merge(heads, out, scale, block, make_indices(config.vectors >> level + 1, 2 << level), config.block_rows)
+    _clear_padding(heads, total_rows, out, worker, make_indices(out.width // VECTOR, 1))
     # Programs with nothing to do leave early and make room. One stays: this kernel must not end before the last.
     if tl.program_id(0) + tl.program_id(1) == 0:
         await_previous_kernel()
 
 
 @triton.jit
-def _merge(heads: tl.tensor, out: Output, scale: tl.tensor, cut: Cut, tile: Tile, BLOCK_ROWS: tl.constexpr) -> None:
+def _merge(
+    heads: tl.tensor, out: Output, scale: tl.tensor, block: SplitBlock, index: Indices, BLOCK_ROWS: tl.constexpr
+) -> None:
     PER_ROW: tl.constexpr = out.width // VECTOR
-    first = (tl.program_id(1) * (cut.pieces - 1) + cut.share) * tile.vector.shape[0]
-    if first < cut.rows * PER_ROW:
-        vector = first + tile.vector
+    first = (tl.program_id(1) * (block.pieces - 1) + block.share) * index.vector.shape[0]
+    if first < block.rows * PER_ROW:
+        vector = first + index.vector
         row, start = (vector.to(tl.uint32) // PER_ROW).to(tl.int32), (vector & PER_ROW - 1) * VECTOR
-        partial, live = pieces.nth_partial(cut, tile.piece, BLOCK_ROWS) + row, row < cut.rows
-        present, column = live & (tile.piece < cut.pieces), start[:, :, None] + tile.column
+        partial, live = pieces.nth_partial(block, index.piece, BLOCK_ROWS) + row, row < block.rows
+        present, column = live & (index.piece < block.pieces), start[:, :, None] + index.column
         await_previous_kernel()
         lses = tl.load(operands.partial_lse(out, partial), present, float("-inf"))
-        means = tl.load(operands.partial_values(out, partial[:, :, None], column), present[:, :, None], 0.0)
+        parts = tl.load(operands.partial_values(out, partial[:, :, None], column), present[:, :, None], 0.0)
 
         state, weights = softmax.of_partials(lses)
-        weights *= softmax.normaliser(state.total) * scalar(scale)
-        real = tl.sum(means.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
-        operands.finish_values(out, heads, (cut.row + row)[:, :, None], column, real, live[:, :, None])
-        operands.finish_lse(out, cut.row + row, softmax.log2_sum(state), live & (start == 0))
+        weights *= softmax.normaliser(state.row_sum) * scalar(scale)
+        real = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
+        operands.finish_values(out, heads, (block.row + row)[:, :, None], column, real, live[:, :, None])
+        operands.finish_lse(out, block.row + row, softmax.log2_sum(state), live & (start == 0))
 
 
 @triton.jit
-def _clear_padding(heads: tl.tensor, total_rows: tl.tensor, out: Output, worker: Worker, one_row: Tile) -> None:
+def _clear_padding(heads: tl.tensor, total_rows: tl.tensor, out: Output, worker: Worker, one_row: Indices) -> None:
     program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     column, live = one_row.vector[:, :, None] * VECTOR + one_row.column, worker.live_end - worker.live_begin
     for index in range(program, total_rows - live, tl.num_programs(0) * tl.num_programs(1)):

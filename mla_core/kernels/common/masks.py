@@ -1,4 +1,4 @@
-"""Which keys a query sees. Masks go by a key's position in its request, so any cut between tiles is legal."""
+"""Which keys a query sees. Masks go by a key's position in its request, so any split between tiles is legal."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from mla_core.kernels.common.numerics import INTERPRETED
 from mla_core.kernels.common.pieces import Batch, Mode, Piece
 
 
-class Sight(NamedTuple):
-    """What the rows of a piece see."""
+class RowMask(NamedTuple):
+    """Which keys the rows of a piece see."""
 
     common: tl.tensor  # All of them see the keys before this one.
     own: tl.tensor  # For each row, how many keys it sees; under a tree, a bit for each key from `common` on.
 
 
 @triton.jit
-def visible_keys(length: tl.tensor, horizon: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """How many of a request's `length` keys query `token` sees, if token 0 would see `horizon`.
+def visible_keys(length: tl.tensor, causal_offset: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """How many of a request's `length` keys query `token` sees, if token 0 would see `causal_offset`.
 
-    A causal mask from the bottom right has `horizon = length - last token`; none has `horizon = length`.
+    A causal mask from the bottom right has `causal_offset = length - last token`; none has `causal_offset = length`.
     """
-    return tl.minimum(horizon + token, length)
+    return tl.minimum(causal_offset + token, length)
 
 
 @triton.jit
@@ -49,34 +49,36 @@ def held(reach: tl.tensor, mode: Mode) -> tl.tensor:
 
 
 @triton.jit
-def visible_here(length: tl.tensor, horizon: tl.tensor, token: tl.tensor, mode: Mode) -> tl.tensor:
-    """`visible_keys` on one rank, which holds `length` keys. `horizon` is global."""
-    return tl.minimum(held(horizon + token, mode), length)
+def visible_here(length: tl.tensor, causal_offset: tl.tensor, token: tl.tensor, mode: Mode) -> tl.tensor:
+    """`visible_keys` on one rank, which holds `length` keys. `causal_offset` is global."""
+    return tl.minimum(held(causal_offset + token, mode), length)
 
 
 @triton.jit
-def sight_of(batch: Batch, piece: Piece, row: tl.tensor) -> Sight:
-    """`row` counts from the piece's first."""
+def row_mask(batch: Batch, piece: Piece, row: tl.tensor) -> RowMask:
+    """Works out once, for a whole piece, what `hide_unseen` applies to each tile. `row` counts from its first."""
     token = (piece.row + row) // batch.heads
     if batch.tree is None:
-        common = visible_here(piece.length, piece.horizon, piece.row // batch.heads, batch.mode)
-        own = visible_here(piece.length, piece.horizon, token, batch.mode)
+        common = visible_here(piece.length, piece.causal_offset, piece.row // batch.heads, batch.mode)
+        own = visible_here(piece.length, piece.causal_offset, token, batch.mode)
     else:
-        common = visible_here(piece.length, piece.horizon, 0, batch.mode)
-        own = _held_bits(tl.load(batch.tree + token, row < piece.rows, 0), piece, common, batch.mode)
-    return Sight(common, own)
+        common = visible_here(piece.length, piece.causal_offset, 0, batch.mode)
+        own = _held_bits(
+            tl.load(batch.tree + token, (row < piece.rows) & (piece.length > 0), 0), piece, common, batch.mode
+        )
+    return RowMask(common, own)
 
 
 @triton.jit
 def hide_unseen(
-    scores: tl.tensor, batch: Batch, piece: Piece, sight: Sight, start: tl.tensor, column: tl.tensor
+    scores: tl.tensor, batch: Batch, piece: Piece, mask: RowMask, start: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     """Masks the scores of up to 64 of a request's keys, from position `start`."""
     if batch.tree is None:
-        scores = hide(scores, column, 0, (sight.own - start)[:, None])
+        scores = hide(scores, column, 0, (mask.own - start)[:, None])
     else:
-        older = sight.common - start
-        own = tl.where(older < 0, sight.own >> _at_most_63(-older), sight.own << _at_most_63(older))
+        older = mask.common - start
+        own = tl.where(older < 0, mask.own >> _at_most_63(-older), mask.own << _at_most_63(older))
         bits = (own | _low_bits(older)) & _low_bits(piece.length - start)
         bits = bits[:, None] >> (column & 6)[None, :]  # Split as in `hide`.
         scores = tl.where(bits >> (column & ~6)[None, :] & 1 != 0, scores, float("-inf"))
@@ -84,17 +86,17 @@ def hide_unseen(
 
 
 @triton.jit
-def ceilings(live: tl.tensor) -> tl.tensor:
+def validity(live: tl.tensor) -> tl.tensor:
     """The mask of a list of slots, for `hide_unlisted`. A loader can make it, and hand it on with the keys."""
     return tl.where(live, float("inf"), float("-inf"))
 
 
 @triton.jit
-def hide_unlisted(scores: tl.tensor, ceilings: tl.tensor) -> tl.tensor:
-    """`ceilings` is a row. A minimum hides NaN as a selection does, and needs no comparison."""
+def hide_unlisted(scores: tl.tensor, validity: tl.tensor) -> tl.tensor:
+    """`validity` is a row. A minimum hides NaN as a selection does, and needs no comparison."""
     if INTERPRETED:  # Triton 3.6's interpreter keeps the NaN.
-        scores = tl.where(ceilings > 0, scores, ceilings)
-    return tl.minimum(scores, ceilings)
+        scores = tl.where(validity > 0, scores, validity)
+    return tl.minimum(scores, validity)
 
 
 @triton.jit
@@ -104,7 +106,7 @@ def _held_bits(bits: tl.tensor, piece: Piece, first: tl.tensor, mode: Mode) -> t
         kept = bits * 0
         for key in range(first, tl.minimum(piece.length, first + 64)):
             position = key + key // mode.interleave * ((mode.world - 1) * mode.interleave)
-            kept |= (bits >> _at_most_63(position - piece.horizon) & 1) << (key - first)
+            kept |= (bits >> _at_most_63(position - piece.causal_offset) & 1) << (key - first)
         bits = kept
     return bits
 

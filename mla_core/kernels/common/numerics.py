@@ -28,6 +28,20 @@ def scalar(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_range(index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`0 <= index < count`, in one comparison."""
+    count = count + tl.cast(0, index.dtype)  # Of the wider type.
+    unsigned: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
+    return index.to(count.dtype).to(unsigned) < count.to(unsigned)
+
+
+@triton.jit
+def nan_unless(valid: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """How a kernel answers a value that is out of range: it cannot raise, and must give no plausible number."""
+    return tl.where(valid, x.to(tl.float32), float("nan"))
+
+
+@triton.jit
 def widen(stored: tl.tensor) -> tl.tensor:
     """FP8 bytes become float16, exactly; other types pass through."""
     if stored.dtype != tl.uint8:

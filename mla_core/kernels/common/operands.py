@@ -7,13 +7,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels.common.numerics import LN_2, LOG2_E, narrow, scalar
+from mla_core.kernels.common.numerics import LN_2, LOG2_E, nan_unless, narrow, scalar
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pieces import Batch, Piece
 from mla_core.kernels.common.rows import Rows, row_start
 
 
 class Query(NamedTuple):
+    """The absorbed query, whose two parts may be one tensor or two."""
+
     latent: Rows
     rope: Rows
     rope_start: tl.tensor  # Its first column, so that one tensor can serve as both without the host slicing it.
@@ -22,13 +24,13 @@ class Query(NamedTuple):
 
 
 class Output(NamedTuple):
-    """`partials` is `partial_rows` means of `width` stored values, and then their base-2 LSEs in float32."""
+    """Where results go. `partials` is `partial_rows` outputs of `width` stored values, then their base-2 LSEs."""
 
     result: Rows
     lse: tl.tensor | None
     partials: tl.tensor
     partial_rows: tl.tensor
-    width: int
+    width: int  # Of a value.
 
 
 @triton.jit
@@ -74,14 +76,14 @@ def finish_lse(out: Output, row: tl.tensor, log2_sum: tl.tensor, live: tl.tensor
 
 @triton.jit
 def store_values(
-    out: Output, batch: Batch, piece: Piece, row: tl.tensor, column: tl.tensor, means: tl.tensor, scale: tl.tensor
+    out: Output, batch: Batch, piece: Piece, row: tl.tensor, column: tl.tensor, output: tl.tensor, scale: tl.tensor
 ) -> None:
     """A piece's result, final or partial. `row` counts from the piece's first; `scale` is the cache's."""
     live = row < piece.rows
     if piece.partial < 0:
-        finish_values(out, batch.heads, piece.row + row, column, means.to(tl.float32) * scalar(scale), live)
+        finish_values(out, batch.heads, piece.row + row, column, output.to(tl.float32) * scalar(scale), live)
     else:
-        tl.store(partial_values(out, piece.partial + row, column), narrow(means, out.partials.dtype.element_ty), live)
+        tl.store(partial_values(out, piece.partial + row, column), narrow(output, out.partials.dtype.element_ty), live)
 
 
 @triton.jit
@@ -91,3 +93,11 @@ def store_lse(out: Output, piece: Piece, row: tl.tensor, log2_sum: tl.tensor) ->
         finish_lse(out, piece.row + row, log2_sum, live)
     else:
         tl.store(partial_lse(out, piece.partial + row), log2_sum, live)
+
+
+@triton.jit
+def void_rows_past(out: Output, batch: Batch, piece: Piece, column: tl.tensor, ROWS: tl.constexpr) -> None:
+    """A piece has more rows than its kernel only if `max_query_len` was too small. They must not stay stale."""
+    for row in range(piece.row + ROWS, piece.row + piece.rows):
+        finish_values(out, batch.heads, row, column, nan_unless(column < 0, column), True)
+        finish_lse(out, row, float("nan"), True)

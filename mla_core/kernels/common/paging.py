@@ -11,15 +11,16 @@ from mla_core.formats.layouts import Segment, offset
 
 
 class Pool(NamedTuple):
-    """A `KVCache` as kernels take it. The last four fields are compile-time constants."""
+    """A `KVCache` as kernels take it. All but the first three fields are compile-time constants."""
 
     base: tl.tensor
     page_stride: tl.tensor
     scale: tl.tensor
     page_size: int
+    stored_width: int
     latent: Segment
+    scales: Segment  # Of width 0 in a format that has none.
     rope: Segment
-    scales: Segment  # Of width 0, except in the packed format.
 
 
 _offset = triton.jit(offset)
@@ -28,13 +29,18 @@ _offset = triton.jit(offset)
 @triton.jit
 def address(pool: Pool, segment: Segment, page: tl.tensor, token: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to `column` of `token` of `page`; the three broadcast. Only the page's offset needs 64 bits."""
-    start = pool.base + _wide(page) * _wide(pool.page_stride)
-    if pool.scales.width > 0:  # A packed page is bytes, and each of its segments has a type of its own.
-        if segment.start == pool.scales.start:
-            start = start.to(tl.pointer_type(tl.float32))
-        elif segment.start == pool.rope.start:
-            start = start.to(tl.pointer_type(tl.bfloat16))
-    return start + _offset(segment, token, column)
+    return as_elements(pool.base + _wide(page) * _wide(pool.page_stride), segment) + _offset(segment, token, column)
+
+
+@triton.jit
+def as_elements(pointer: tl.tensor, segment: Segment) -> tl.tensor:
+    return pointer.to(tl.pointer_type(_stored_type(segment.element)))
+
+
+@triton.constexpr_function
+def _stored_type(element: str) -> tl.dtype:
+    """FP8 travels as bytes, which `numerics.widen` decodes. A new kind of element needs a line here, and a decoder."""
+    return {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16, "float8_e4m3fn": tl.uint8}[element]
 
 
 @triton.jit

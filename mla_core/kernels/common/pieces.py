@@ -2,7 +2,7 @@
 
 A request is a matrix of rows (query token x head) by tiles of 64 keys. A *piece* is one block of its rows
 over a run of its tiles. The plan is an int32 array of records: one for each worker, then the pieces.
-A batch-invariant plan has a piece for each whole block, and then the shorter records of the spans that cut them.
+A batch-invariant plan has a piece for each whole block, and then the shorter records of their fixed splits.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from mla_core.kernels.common.pdl import await_previous_kernel
 
 TILE = tl.constexpr(64)
 RECORD = tl.constexpr(16)
-SPAN_RECORD = tl.constexpr(4)
+SPLIT_RECORD = tl.constexpr(4)
+INVALID = tl.constexpr(-1)  # The length of a request whose values are out of range. It reads no key, and is NaN.
 
 
 class Mode(NamedTuple):
@@ -25,6 +26,7 @@ class Mode(NamedTuple):
     world: int = 1
     interleave: int = 1
     invariant: bool = False
+    sparse: bool = False  # Whether the page table lists slots, an entry for each key.
 
 
 class Batch(NamedTuple):
@@ -40,22 +42,26 @@ class Batch(NamedTuple):
     heads: tl.tensor
     total_rows: tl.tensor  # Of this call's query, padding included.
     tree: tl.tensor | None  # For each token, a bit for each new token that it sees.
-    slots: tl.tensor | None  # If the table lists slots in place of pages: how many the pool has.
+    capacity: tl.tensor  # How many pages the pool has; or slots, if the table lists those.
     mode: Mode
 
 
 class Piece(NamedTuple):
+    """A worker's unit of work: one block of a request's rows, over a run of its tiles."""
+
     request: tl.tensor
     row: tl.tensor  # The first, counted through the whole query.
     rows: tl.tensor
     begin: tl.tensor  # Tiles. There is at least one, even if it holds no key.
     end: tl.tensor
-    length: tl.tensor  # These two as in `masks.visible_here`. Under a tree, `horizon` is where the new tokens begin.
-    horizon: tl.tensor
+    length: tl.tensor  # How many of the request's keys this rank holds, or `INVALID`.
+    # Token t of the whole query sees the positions before `causal_offset + t`.
+    # Under a tree, it is the position of the request's first new token.
+    causal_offset: tl.tensor
     partial: tl.tensor  # The partial row where the result waits to be merged; -1 if it goes straight to the output.
 
 
-class Span(NamedTuple):
+class FixedSplit(NamedTuple):
     """A piece, as the record of its whole block and the three fields that differ."""
 
     block: tl.tensor
@@ -64,8 +70,8 @@ class Span(NamedTuple):
     partial: tl.tensor
 
 
-class Cut(NamedTuple):
-    """A block that was cut into `pieces`. The worker of each piece but the first merges one share of it."""
+class SplitBlock(NamedTuple):
+    """A block that was split into `pieces`. The worker of each piece but the first merges one share of it."""
 
     row: tl.tensor
     rows: tl.tensor  # 0 if this worker continues no block.
@@ -75,6 +81,8 @@ class Cut(NamedTuple):
 
 
 class Worker(NamedTuple):
+    """What one program of the attention kernel has to do."""
+
     first: tl.tensor  # The records of its pieces.
     last: tl.tensor
     live_begin: tl.tensor  # The rows that belong to some request; the same for every worker.
@@ -91,57 +99,57 @@ def partial_of(lane: tl.tensor, opens_block: tl.tensor, BLOCK_ROWS: tl.constexpr
 
 
 @triton.jit
-def nth_partial(cut: Cut, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
-    return cut.first_partial + partial_of(index, index == 0, BLOCK_ROWS) - BLOCK_ROWS
+def nth_partial(block: SplitBlock, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    return block.first_partial + partial_of(index, index == 0, BLOCK_ROWS) - BLOCK_ROWS
 
 
 @triton.jit
 def this_worker(batch: Batch) -> Worker:
     """A step's plan is complete before this kernel starts. That of a call on lists is the kernel before it."""
-    if batch.slots is not None:
+    if batch.mode.sparse:
         await_previous_kernel()
     return read_worker(batch.plan, tl.program_id(0))
 
 
 @triton.jit
 def read_worker(plan: tl.tensor, worker: tl.tensor) -> Worker:
-    return Worker(*_read(plan + worker * RECORD, 4))
+    return Worker(*read_record(plan + worker * RECORD, 4))
 
 
 @triton.jit
-def read_cut(plan: tl.tensor, worker: tl.tensor, total_rows: tl.tensor) -> Cut:
-    row, rows, first_partial, pieces, share = _read(plan + worker * RECORD + 4, 5)
-    return Cut(row, _inside(row, rows, total_rows), first_partial, pieces, share)
+def read_split_block(plan: tl.tensor, worker: tl.tensor, total_rows: tl.tensor, ROWS: tl.constexpr) -> SplitBlock:
+    row, rows, first_partial, pieces, share = read_record(plan + worker * RECORD + 4, 5)
+    return SplitBlock(row, _inside(row, tl.minimum(rows, ROWS), total_rows), first_partial, pieces, share)
 
 
 @triton.jit
 def read_piece(batch: Batch, record: tl.tensor) -> Piece:
     if batch.mode.invariant:
-        block, begin, end, partial = _read(batch.plan + record * SPAN_RECORD, 4)
-        request, row, rows, _, _, length, horizon, _ = _read(batch.plan + block * RECORD, 8)
+        block, begin, end, partial = read_record(batch.plan + record * SPLIT_RECORD, 4)
+        request, row, rows, _, _, length, causal_offset, _ = read_record(batch.plan + block * RECORD, 8)
     else:
-        request, row, rows, begin, end, length, horizon, partial = _read(batch.plan + record * RECORD, 8)
-    return Piece(request, row, _inside(row, rows, batch.total_rows), begin, end, length, horizon, partial)
+        request, row, rows, begin, end, length, causal_offset, partial = read_record(batch.plan + record * RECORD, 8)
+    return Piece(request, row, _inside(row, rows, batch.total_rows), begin, end, length, causal_offset, partial)
 
 
 @triton.jit
 def write_worker(plan: tl.tensor, index: tl.tensor, worker: Worker, live: tl.tensor = None) -> None:
-    _write(plan + index * RECORD, worker, live)
+    write_record(plan + index * RECORD, worker, live)
 
 
 @triton.jit
-def write_cut(plan: tl.tensor, worker: tl.tensor, cut: Cut) -> None:
-    _write(plan + worker * RECORD + 4, cut, None)
+def write_split_block(plan: tl.tensor, worker: tl.tensor, block: SplitBlock) -> None:
+    write_record(plan + worker * RECORD + 4, block, None)
 
 
 @triton.jit
 def write_piece(plan: tl.tensor, record: tl.tensor, piece: Piece, live: tl.tensor = None) -> None:
-    _write(plan + record * RECORD, piece, live)
+    write_record(plan + record * RECORD, piece, live)
 
 
 @triton.jit
-def write_span(plan: tl.tensor, record: tl.tensor, span: Span, live: tl.tensor) -> None:
-    _write(plan + record * SPAN_RECORD, span, live)
+def write_fixed_split(plan: tl.tensor, record: tl.tensor, split: FixedSplit, live: tl.tensor) -> None:
+    write_record(plan + record * SPLIT_RECORD, split, live)
 
 
 @triton.jit
@@ -157,7 +165,7 @@ def _inside(row: tl.tensor, rows: tl.tensor, total_rows: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _read(fields: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def read_record(fields: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     values: tl.tuple = ()
     for index in tl.static_range(COUNT):
         values = values + (tl.load(fields + index),)
@@ -165,6 +173,6 @@ def _read(fields: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _write(fields: tl.tensor, values: tl.tuple, live: tl.tensor | None) -> None:
+def write_record(fields: tl.tensor, values: tl.tuple, live: tl.tensor | None) -> None:
     for index in tl.static_range(len(values)):
         tl.store(fields + index, values[index], live)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common import masks, operands, pieces, softmax
-from mla_core.kernels.common.keys import Keys, find_keys, load_group, load_keys
+from mla_core.kernels.common.keys import Keys, find_keys, is_valid, load_group, load_keys
 from mla_core.kernels.common.numerics import dot, narrow, widen
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
@@ -16,7 +16,7 @@ from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.pieces import TILE, Batch, Mode, Piece
 
 
-class PortableConfig(NamedTuple):
+class PortableDecodeConfig(NamedTuple):
     rows: int
     keys: int  # For each step of the loop; divides the plan's tile.
     warps: int
@@ -32,14 +32,19 @@ def portable_decode(
     heads: tl.tensor,
     total_rows: tl.tensor,
     tree: tl.tensor | None,
-    slots: tl.tensor | None,
+    capacity: tl.tensor,
     mode: Mode,
     query: Query,
     pool: Pool,
     out: Output,
-    config: PortableConfig,
+    config: PortableDecodeConfig,
 ) -> None:
-    batch = Batch(plan, page_table, table_stride, heads, total_rows, tree, slots, mode)
+    # Assigned to a name, a tuple would lose its compile-time constants.
+    _run(Batch(plan, page_table, table_stride, heads, total_rows, tree, capacity, mode), query, pool, out, config)
+
+
+@triton.jit
+def _run(batch: Batch, query: Query, pool: Pool, out: Output, config: PortableDecodeConfig) -> None:
     worker = pieces.this_worker(batch)
     await_previous_kernel()
     for record in range(worker.first, worker.last):
@@ -48,7 +53,7 @@ def portable_decode(
 
 
 @triton.jit
-def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, config: PortableConfig) -> None:
+def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, config: PortableDecodeConfig) -> None:
     dtype: tl.constexpr = out.partials.dtype.element_ty
     GROUPS: tl.constexpr = pool.scales.width if pool.scales.width > 0 else 1  # Of columns that share a scale.
     WIDTH: tl.constexpr = pool.latent.width // GROUPS
@@ -61,9 +66,11 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
         sums = sums + (tl.zeros([config.rows, WIDTH], tl.float32),)
     if pool.rope.width > 0:
         q_rope = _load(rope_rows + tl.arange(0, pool.rope.width)[None, :], (row < piece.rows)[:, None], dtype)
-    sight, scale = masks.sight_of(batch, piece, row), operands.score_scale(query, pool)
+    mask, scale = masks.row_mask(batch, piece, row), operands.score_scale(query, pool)
 
-    state = softmax.begin(tl.zeros([config.rows], tl.float32))
+    valid = is_valid(batch, piece, pool, tl.arange(0, 1024), config.rows)
+    operands.void_rows_past(out, batch, piece, tl.arange(0, out.width), config.rows)
+    state = softmax.begin(tl.zeros([config.rows], tl.float32), valid)
     for start in range(piece.begin * TILE, tl.minimum(piece.end * TILE, piece.length), config.keys):
         key = tl.arange(0, config.keys)
         run = find_keys(batch, piece, pool, start, key[:, None])
@@ -72,25 +79,22 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
         if pool.rope.width > 0:
             scores = dot(q_rope, load_keys(pool, pool.rope, run.page, run.token, run.live, dtype).T, scores)
         scores = _add_scores(scores, q_latents, latents, scales)
-        if batch.slots is not None:
-            scores = masks.hide_unlisted(scores, masks.ceilings(run.live.T))
+        if batch.mode.sparse:
+            scores = masks.hide_unlisted(scores, masks.validity(run.live.T))
         else:
-            scores = masks.hide_unseen(scores, batch, piece, sight, start, key)
-        state, weights, decay = softmax.update(state, scores, scale)
-        sums = _add_values(sums, decay, weights, latents, scales)
+            scores = masks.hide_unseen(scores, batch, piece, mask, start, key)
+        state, probs, decay = softmax.update(state, scores, scale, dtype)
+        sums = _add_values(sums, decay, probs, latents, scales)
 
     for group in tl.static_range(GROUPS):
-        means = sums[group] * softmax.normaliser(state.total)[:, None]
-        operands.store_values(out, batch, piece, row[:, None], group * WIDTH + column, means, pool.scale)
+        output = sums[group] * softmax.normaliser(state.row_sum)[:, None]
+        operands.store_values(out, batch, piece, row[:, None], group * WIDTH + column, output, pool.scale)
     operands.store_lse(out, piece, row, softmax.log2_sum(state))
 
 
 @triton.jit
 def _load_latents(pool: Pool, run: Keys, GROUPS: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """Each group's values, and any scales that they still need.
-
-    A packed value times its scale is too fine for bfloat16, and a weight times a scale too small for float16.
-    """
+    """Each group's stored values, and their scales if they have any. No scale is rounded into a score."""
     latents: tl.tuple = ()
     scales: tl.tuple = ()
     if GROUPS == 1:
@@ -98,11 +102,7 @@ def _load_latents(pool: Pool, run: Keys, GROUPS: tl.constexpr, dtype: tl.constex
     else:
         for group in tl.static_range(GROUPS):
             values, scale = load_group(pool, run, group)
-            if dtype == tl.bfloat16:
-                scales = scales + (scale.T,)
-            else:
-                values = values.to(tl.float32) * scale
-            latents = latents + (narrow(values, dtype),)
+            latents, scales = latents + (narrow(values, dtype),), scales + (scale,)
     return latents, scales
 
 
@@ -110,18 +110,24 @@ def _load_latents(pool: Pool, run: Keys, GROUPS: tl.constexpr, dtype: tl.constex
 def _add_scores(scores: tl.tensor, q_latents: tl.tuple, latents: tl.tuple, scales: tl.tuple) -> tl.tensor:
     for group in tl.static_range(len(latents)):
         if len(scales) > 0:
-            scores += dot(q_latents[group], latents[group].T, tl.zeros_like(scores)) * scales[group]
+            scores += dot(q_latents[group], latents[group].T, tl.zeros_like(scores)) * scales[group].T
         else:
             scores = dot(q_latents[group], latents[group].T, scores)
     return scores
 
 
 @triton.jit
-def _add_values(sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, latents: tl.tuple, scales: tl.tuple) -> tl.tuple:
+def _add_values(sums: tl.tuple, decay: tl.tensor, probs: tl.tensor, latents: tl.tuple, scales: tl.tuple) -> tl.tuple:
+    """A value times its scale is too fine for bfloat16, and a probability times a scale too small for float16."""
     added: tl.tuple = ()
     for group in tl.static_range(len(sums)):
-        own = narrow(weights * scales[group] if len(scales) > 0 else weights, latents[group].dtype)
-        added = added + (dot(own, latents[group], sums[group] * decay[:, None]),)
+        own, values = probs, latents[group]
+        if len(scales) > 0:
+            if values.dtype == tl.bfloat16:
+                own = probs * scales[group].T
+            else:
+                values = narrow(values.to(tl.float32) * scales[group], values.dtype)
+        added = added + (dot(narrow(own, values.dtype), values, sums[group] * decay[:, None]),)
     return added
 
 

@@ -4,7 +4,7 @@ Workers form *teams* whose members take neighbouring row blocks over the same ti
 one of them reads a tile from memory and the others find it in L2. A team's worth of blocks is a *band*.
 
 All bands are laid end to end on a line, each as its tiles and then a gap that stands for the cost of starting a
-piece. Team t takes the t-th equal stretch of that line. Each program finds the stretch of one worker by itself.
+piece. Team t takes the t-th equal range of that line. Each program finds the range of one worker by itself.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import triton.language as tl
 
 from mla_core.kernels.common import pieces
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
-from mla_core.kernels.common.pieces import Cut, Mode, Piece, Worker
-from mla_core.kernels.plan.requests import CHUNK, Request, Requests, live_rows, read
+from mla_core.kernels.common.pieces import Mode, Piece, SplitBlock, Worker
+from mla_core.kernels.plan.requests import CHUNK, Request, Requests, count_ordered, live_rows, read
 
 MAX_TEAM = tl.constexpr(4)
 
@@ -30,7 +30,7 @@ class PlanConfig(NamedTuple):
     start_cost: int  # In tiles.
 
 
-class Stretch(NamedTuple):
+class WorkerRange(NamedTuple):
     """One worker's part of the line."""
 
     team: tl.tensor
@@ -40,7 +40,7 @@ class Stretch(NamedTuple):
 
 
 @triton.jit(do_not_specialize=Requests._fields)
-def plan_pieces(
+def plan_balanced(
     kv_lens: tl.tensor,
     query_starts: tl.tensor,
     size: tl.tensor,
@@ -50,34 +50,36 @@ def plan_pieces(
     max_length: tl.tensor,
     rule: tl.tensor,
     origin: tl.tensor,
+    max_offset: tl.tensor,
     mode: Mode,
     plan: tl.tensor,
     config: PlanConfig,
 ) -> None:
-    requests = Requests(kv_lens, query_starts, size, heads, max_tokens, max_query_len, max_length, rule, origin)
     if query_starts is None:  # Lists are planned at every layer, so the launches on either side are worth hiding.
         admit_next_kernel()
         await_previous_kernel()
+    bounds, ordered = (max_tokens, max_query_len, max_length), count_ordered(query_starts, size, max_offset)
+    requests = Requests(kv_lens, query_starts, size, heads, *bounds, rule, origin, max_offset, ordered)
     worker = tl.program_id(0)
     team_size, line, bands, longest = _form_teams(requests, mode, config)
     teams = config.workers // team_size
-    stretch = Stretch(worker // team_size, worker % team_size, team_size, _share(line, teams, bands, longest, config))
-    begin = stretch.team * stretch.length
-    end = tl.where(begin < line, tl.minimum(begin + stretch.length, line), 0)
+    own = WorkerRange(worker // team_size, worker % team_size, team_size, _share(line, teams, bands, longest, config))
+    begin = own.team * own.length
+    end = tl.where(begin < line, tl.minimum(begin + own.length, line), 0)
     index, position, bands_before = _seek(requests, mode, config, team_size, begin)
 
     # Neighbouring teams have at most one band in common, so these ranges of records never overlap.
-    first = config.workers + stretch.member * (bands + teams) + bands_before + stretch.team
+    first = config.workers + own.member * (bands + teams) + bands_before + own.team
     last = first
-    pieces.write_cut(plan, worker, Cut(0, 0, 0, 0, 0))
+    pieces.write_split_block(plan, worker, SplitBlock(0, 0, 0, 0, 0))
     while position < end:
         request = read(requests, mode, index)
-        span = request.tiles + config.start_cost
+        extent = request.tiles + config.start_cost
         count = _bands(request, config, team_size)
-        reached = tl.minimum(tl.cdiv(end - position, span), count).to(tl.int32)
-        for band in range((tl.maximum(begin - position, 0) // span).to(tl.int32), reached):
-            last += _deal(plan, last, config, stretch, index, request, band, position + band * span.to(tl.int64))
-        position += count * span.to(tl.int64)
+        reached = tl.minimum(tl.cdiv(end - position, extent), count).to(tl.int32)
+        for band in range((tl.maximum(begin - position, 0) // extent).to(tl.int32), reached):
+            last += _deal(plan, last, config, own, index, request, band, position + band * extent.to(tl.int64))
+        position += count * extent.to(tl.int64)
         index += 1
     pieces.write_worker(plan, worker, Worker(first, last, *live_rows(requests)))
     publish()
@@ -88,30 +90,32 @@ def _deal(
     plan: tl.tensor,
     record: tl.tensor,
     config: PlanConfig,
-    stretch: Stretch,
+    own: WorkerRange,
     index: tl.tensor,
     request: Request,
     band: tl.tensor,
     position: tl.tensor,
 ) -> tl.tensor:
     """Writes this worker's piece of the band at `position`, if it has one. Returns how many it wrote."""
-    offset = stretch.team * stretch.length - position
+    offset = own.team * own.length - position
     begin = tl.maximum(offset, 0).to(tl.int32)
-    end = tl.minimum(offset + stretch.length, request.tiles).to(tl.int32)
-    skipped = (band * stretch.team_size + stretch.member) * config.block_rows
+    end = tl.minimum(offset + own.length, request.tiles).to(tl.int32)
+    skipped = (band * own.team_size + own.member) * config.block_rows
     row, rows = request.row + skipped, tl.minimum(request.rows - skipped, config.block_rows)
     has_piece = (begin < end) & (rows > 0)
     if has_piece:
-        first_lane = stretch.member * (config.workers // stretch.team_size)
-        partial = pieces.partial_of(first_lane + stretch.team, begin == 0, config.block_rows)
+        first_lane = own.member * (config.workers // own.team_size)
+        partial = pieces.partial_of(first_lane + own.team, begin == 0, config.block_rows)
         partial = tl.where(end - begin == request.tiles, -1, partial)
-        pieces.write_piece(plan, record, Piece(index, row, rows, begin, end, request.length, request.horizon, partial))
+        pieces.write_piece(
+            plan, record, Piece(index, row, rows, begin, end, request.length, request.causal_offset, partial)
+        )
         if begin > 0:
-            opener = (position // stretch.length).to(tl.int32)
-            closer = ((position + request.tiles - 1) // stretch.length).to(tl.int32)
+            opener = (position // own.length).to(tl.int32)
+            closer = ((position + request.tiles - 1) // own.length).to(tl.int32)
             opened = pieces.partial_of(first_lane + opener, 1, config.block_rows)
-            cut = Cut(row, rows, opened, closer - opener + 1, stretch.team - opener - 1)
-            pieces.write_cut(plan, tl.program_id(0), cut)
+            block = SplitBlock(row, rows, opened, closer - opener + 1, own.team - opener - 1)
+            pieces.write_split_block(plan, tl.program_id(0), block)
     return has_piece.to(tl.int32)
 
 
@@ -137,10 +141,12 @@ def _form_teams(requests: Requests, mode: Mode, config: PlanConfig) -> tl.tuple:
 
 @triton.jit
 def _share(line: tl.tensor, teams: tl.tensor, bands: tl.tensor, longest: tl.tensor, config: PlanConfig) -> tl.tensor:
-    """A stretch's length. Equal bands that nearly fit one each stay whole, since merging costs about two starts."""
-    equal, span = tl.cdiv(tl.maximum(line, 1), teams), longest.to(tl.int64) + config.start_cost
-    nearly_fit = (span * bands == line + config.start_cost) & (span > equal) & (span <= equal + 2 * config.start_cost)
-    return tl.where(nearly_fit & (bands * 2 > teams), span, equal)
+    """A range's length. Equal bands that nearly fit one each stay whole, since merging costs about two starts."""
+    equal, extent = tl.cdiv(tl.maximum(line, 1), teams), longest.to(tl.int64) + config.start_cost
+    nearly_fit = (
+        (extent * bands == line + config.start_cost) & (extent > equal) & (extent <= equal + 2 * config.start_cost)
+    )
+    return tl.where(nearly_fit & (bands * 2 > teams), extent, equal)
 
 
 @triton.jit
@@ -159,8 +165,8 @@ def _seek(
         position += tl.sum(tl.where(behind, cost, 0))
         bands += tl.sum(tl.where(behind, count, 0))
         passed += tl.sum(cost)
-    span = read(requests, mode, index).tiles + config.start_cost
-    return index, position, bands + ((target - position) // span).to(tl.int32)
+    extent = read(requests, mode, index).tiles + config.start_cost
+    return index, position, bands + ((target - position) // extent).to(tl.int32)
 
 
 @triton.jit

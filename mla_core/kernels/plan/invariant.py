@@ -1,10 +1,10 @@
-"""The batch-invariant plan: every request is cut at the same key positions, whatever its length and its neighbours.
+"""The batch-invariant plan: every request is split at the same key positions, whatever its length and its neighbours.
 
-The run of tiles between two such cuts is a *span*. Each span of each block is a piece and leaves a partial, so a row
-is summed in the same order in any batch. Spans in which it sees no key add exact zeros.
+The run of tiles between two such positions is a *fixed split*. Each one of each block is a piece and leaves a partial,
+so a row is summed in the same order in any batch. Splits in which it sees no key add exact zeros.
 
 Partials need room for each row, so a step's tokens go in *waves*, each with a plan and launches of its own. A wave's
-spans are dealt like cards, the widest first. A request's blocks are dealt side by side, and share its tiles in L2.
+pieces go round the workers, the widest first. A request's blocks are dealt side by side, and share its tiles in L2.
 """
 
 from __future__ import annotations
@@ -18,32 +18,32 @@ import triton.language as tl
 
 from mla_core.kernels.common import masks, pieces
 from mla_core.kernels.common.pdl import publish
-from mla_core.kernels.common.pieces import RECORD, SPAN_RECORD, TILE, Mode, Piece, Span, Worker
+from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, TILE, FixedSplit, Mode, Piece, Worker
 from mla_core.kernels.plan.balanced import PlanConfig
-from mla_core.kernels.plan.requests import CHUNK, TREE, Request, Requests, live_rows, read, tiles_of
+from mla_core.kernels.plan.requests import CHUNK, TREE, Request, Requests, count_ordered, live_rows, read, tiles_of
 
-# So many spans of so many tiles: up to 3k keys, 33k, 129k, 257k and 1M. Narrow spans spread one request over the GPU,
-# and wide ones spare a large batch partials. The last span takes all that is left.
+# So many splits of so many tiles: up to 3k keys, 33k, 129k, 257k and 1M. Narrow splits spread one request over the GPU,
+# and wide ones spare a large batch partials. The last split takes all that is left.
 COUNTS = tl.constexpr((8, 40, 64, 8, 7, 1))
 WIDTHS = tl.constexpr((6, 12, 24, 256, 2048, 1 << 24))
-LEVELS, SPANS = tl.constexpr(len(COUNTS.value)), tl.constexpr(sum(COUNTS.value))
+LEVELS, MAX_SPLITS = tl.constexpr(len(COUNTS.value)), tl.constexpr(sum(COUNTS.value))
 _ENDS = list(itertools.accumulate(w for n, w in zip(COUNTS.value, WIDTHS.value, strict=True) for _ in range(n)))
 
 
 class Waves(NamedTuple):
-    span_counts: tl.tensor  # For each token, how many partials its rows leave.
+    split_counts: tl.tensor  # For each token, how many partials its rows leave.
     tokens: tl.tensor  # The last three are for each wave.
     records: tl.tensor
     blocks: tl.tensor
 
 
-def spans_within(length: int) -> int:
-    """How many spans a request of up to `length` keys can have."""
+def splits_within(length: int) -> int:
+    """How many splits a request of up to `length` keys can have."""
     return 1 + bisect.bisect_left(_ENDS, length / TILE.value)
 
 
 @triton.jit(do_not_specialize=Requests._fields + Waves._fields)
-def plan_spans(
+def plan_invariant(
     kv_lens: tl.tensor,
     query_starts: tl.tensor,
     size: tl.tensor,
@@ -53,21 +53,23 @@ def plan_spans(
     max_length: tl.tensor,
     rule: tl.tensor,
     origin: tl.tensor,
+    max_offset: tl.tensor,
     mode: Mode,
     plan: tl.tensor,
     config: PlanConfig,
-    span_counts: tl.tensor,
+    split_counts: tl.tensor,
     tokens: tl.tensor,
     records: tl.tensor,
     blocks: tl.tensor,
 ) -> None:
-    """The grid is waves by spans. Each program deals one span of all of its wave's blocks."""
-    requests = Requests(kv_lens, query_starts, size, heads, max_tokens, max_query_len, max_length, rule, origin)
-    waves, span = Waves(span_counts, tokens, records, blocks), tl.program_id(1)
+    """The grid is waves by splits. Each program deals one split of all of its wave's blocks."""
+    bounds, ordered = (max_tokens, max_query_len, max_length), count_ordered(query_starts, size, max_offset)
+    requests = Requests(kv_lens, query_starts, size, heads, *bounds, rule, origin, max_offset, ordered)
+    waves, split = Waves(split_counts, tokens, records, blocks), tl.program_id(1)
     plan += tl.program_id(0).to(tl.int64) * records * RECORD
-    dealt, here, total = _count_spans(requests, mode, config, waves)
-    rounds, first = tl.cdiv(total, config.workers), (config.workers + blocks) * (RECORD // SPAN_RECORD)
-    if span == 0:
+    dealt, here, total = _count_splits(requests, mode, config, waves)
+    rounds, first = tl.cdiv(total, config.workers), (config.workers + blocks) * (RECORD // SPLIT_RECORD)
+    if split == 0:
         _write_workers(plan, requests, config, first, total)
 
     listed = tl.zeros([], tl.int32) + config.workers
@@ -75,29 +77,34 @@ def plan_spans(
         index = chunk + tl.arange(0, CHUNK)
         request = _read_wave(requests, mode, waves, index)
         count = tl.cdiv(request.rows, config.block_rows)
-        record, reached = listed + tl.cumsum(count) - count, tl.where(request.tiles > _cut(span), count, 0)
-        card = dealt + tl.cumsum(reached) - reached
+        record, reached = listed + tl.cumsum(count) - count, tl.where(request.tiles > _first_tile(split), count, 0)
+        piece = dealt + tl.cumsum(reached) - reached
         for block in range(tl.max(reached)):
             row = request.row + block * config.block_rows
-            if span == 0:
+            if split == 0:
                 rows = tl.minimum(request.row + request.rows - row, config.block_rows)
-                whole = Piece(index, row, rows, 0, request.tiles, request.length, request.horizon, -1)
+                whole = Piece(index, row, rows, 0, request.tiles, request.length, request.causal_offset, -1)
                 pieces.write_piece(plan, record + block, whole, block < count)
-            turn, seat = (card + block) // config.workers, (card + block) % config.workers
-            end, partial = tl.minimum(_cut(span + 1), request.tiles), (span - tl.program_id(0)) * tokens * heads + row
-            place = first + _worker(seat, turn, config) * rounds + turn
-            pieces.write_span(plan, place, Span(record + block, _cut(span), end, partial), block < reached)
-        if span == 0:
+            round_, place = (piece + block) // config.workers, (piece + block) % config.workers
+            end, partial = (
+                tl.minimum(_first_tile(split + 1), request.tiles),
+                (split - tl.program_id(0)) * tokens * heads + row,
+            )
+            target = first + _worker(place, round_, config) * rounds + round_
+            pieces.write_fixed_split(
+                plan, target, FixedSplit(record + block, _first_tile(split), end, partial), block < reached
+            )
+        if split == 0:
             for token in range(tl.max(request.rows) // heads):
                 tl.store(
-                    span_counts + request.row // heads + token, _spans(request.tiles), token * heads < request.rows
+                    split_counts + request.row // heads + token, _splits(request.tiles), token * heads < request.rows
                 )
         listed, dealt = listed + tl.sum(count), dealt + tl.sum(reached)
     publish()
 
 
 @triton.jit
-def _count_spans(
+def _count_splits(
     requests: Requests, mode: Mode, config: PlanConfig, waves: Waves
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """How many of the wave's pieces are dealt before this program's, how many by it, and how many in all."""
@@ -105,10 +112,10 @@ def _count_spans(
     is_live = tl.program_id(0) * waves.tokens * requests.heads < live_rows(requests)[1]
     for chunk in range(0, tl.where(is_live, requests.size, 0), CHUNK):
         request = _read_wave(requests, mode, waves, chunk + tl.arange(0, CHUNK))
-        blocks, spans = tl.cdiv(request.rows, config.block_rows), _spans(request.tiles)
-        before += blocks * tl.maximum(spans - 1 - tl.program_id(1), 0)
-        here += tl.where(spans > tl.program_id(1), blocks, 0)
-        total += blocks * spans
+        blocks, splits = tl.cdiv(request.rows, config.block_rows), _splits(request.tiles)
+        before += blocks * tl.maximum(splits - 1 - tl.program_id(1), 0)
+        here += tl.where(splits > tl.program_id(1), blocks, 0)
+        total += blocks * splits
     return tl.sum(before), tl.sum(here), tl.sum(total)
 
 
@@ -123,9 +130,9 @@ def _write_workers(plan: tl.tensor, requests: Requests, config: PlanConfig, firs
 
 
 @triton.jit
-def _worker(seat: tl.tensor, turn: tl.tensor, config: PlanConfig) -> tl.tensor:
-    """Every other round goes backwards, or the first worker would get the widest span of each. Its own inverse."""
-    return tl.where(turn % 2 == 0, seat, -seat + (config.workers - 1))
+def _worker(place: tl.tensor, round_: tl.tensor, config: PlanConfig) -> tl.tensor:
+    """Every other round goes backwards, or the first worker would get the widest split of each. Its own inverse."""
+    return tl.where(round_ % 2 == 0, place, -place + (config.workers - 1))
 
 
 @triton.jit
@@ -134,26 +141,26 @@ def _read_wave(requests: Requests, mode: Mode, waves: Waves, index: tl.tensor) -
     request, wave_rows = read(requests, mode, index), waves.tokens * requests.heads
     row = tl.maximum(request.row, tl.program_id(0) * wave_rows)
     end = tl.minimum(request.row + request.rows, (tl.program_id(0) + 1) * wave_rows)
-    seen = masks.visible_here(request.length, request.horizon, end // requests.heads - 1, mode)
+    seen = masks.visible_here(request.length, request.causal_offset, end // requests.heads - 1, mode)
     tiles = tl.where(requests.rule == TREE, request.tiles, tiles_of(seen))
-    return Request(row, tl.maximum(end - row, 0), request.length, request.horizon, tiles)
+    return Request(row, tl.maximum(end - row, 0), request.length, request.causal_offset, tiles)
 
 
 @triton.jit
-def _cut(span: tl.tensor) -> tl.tensor:
-    """The first tile of a span."""
-    tile = span * 0
+def _first_tile(split: tl.tensor) -> tl.tensor:
+    """The first tile of a split."""
+    tile = split * 0
     for level in tl.static_range(LEVELS):
-        tile += tl.minimum(tl.maximum(span, 0), COUNTS[level]) * WIDTHS[level]
-        span -= COUNTS[level]
+        tile += tl.minimum(tl.maximum(split, 0), COUNTS[level]) * WIDTHS[level]
+        split -= COUNTS[level]
     return tile
 
 
 @triton.jit
-def _spans(tiles: tl.tensor) -> tl.tensor:
-    """How many spans cover `tiles`."""
-    spans = tiles * 0
+def _splits(tiles: tl.tensor) -> tl.tensor:
+    """How many splits cover `tiles`."""
+    splits = tiles * 0
     for level in tl.static_range(LEVELS):
-        spans += tl.minimum(tl.cdiv(tl.maximum(tiles, 0), WIDTHS[level]), COUNTS[level])
+        splits += tl.minimum(tl.cdiv(tl.maximum(tiles, 0), WIDTHS[level]), COUNTS[level])
         tiles -= COUNTS[level] * WIDTHS[level]
-    return spans
+    return splits

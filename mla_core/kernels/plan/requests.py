@@ -8,22 +8,30 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common import masks
-from mla_core.kernels.common.pieces import TILE, Mode
+from mla_core.kernels.common.numerics import in_range
+from mla_core.kernels.common.pieces import INVALID, TILE, Mode
+from mla_core.runtime import checks
 
 CHUNK = tl.constexpr(256)  # Requests read at a time.
+MAX_LENGTH = tl.constexpr(checks.MAX_LENGTH)
 ALL, CAUSAL, TREE = map(tl.constexpr, range(3))
 
 
 class Requests(NamedTuple):
+    """An engine's lengths and offsets, and the bounds that they must keep."""
+
     kv_lens: tl.tensor | None  # None: each has `max_length` keys.
     query_starts: tl.tensor | None  # None: each has one token.
     size: tl.tensor
     heads: tl.tensor
-    max_tokens: tl.tensor
+    max_tokens: tl.tensor  # What the plan can hold.
     max_query_len: tl.tensor
     max_length: tl.tensor  # What a row of the page table can hold.
     rule: tl.tensor  # Which of the new tokens a token sees: `ALL`, `CAUSAL` or `TREE`.
     origin: tl.tensor  # The global position of this rank's first key.
+    max_offset: tl.tensor  # `max_tokens`, or less if a tree's mask is shorter.
+    # The kernel adds this: see `count_ordered`. The request after those is invalid, and takes all later rows.
+    ordered: tl.tensor | None = None
 
 
 class Request(NamedTuple):
@@ -32,23 +40,43 @@ class Request(NamedTuple):
     row: tl.tensor
     rows: tl.tensor
     length: tl.tensor
-    horizon: tl.tensor
+    causal_offset: tl.tensor
     tiles: tl.tensor
 
 
 @triton.jit
+def count_ordered(starts: tl.tensor | None, size: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """How many of `size` requests come before the first whose offsets decrease, or leave the range from 0 to `most`."""
+    ordered = size
+    if starts is not None:
+        for chunk in range(0, size, CHUNK):
+            index = chunk + tl.arange(0, CHUNK)
+            begin, end = tl.load(starts + index, index < size, 0), tl.load(starts + index + 1, index < size, 0)
+            ordered = tl.minimum(ordered, tl.min(tl.where((begin >= 0) & (begin <= end) & (end <= most), size, index)))
+    return ordered
+
+
+@triton.jit
+def first_token(starts: tl.tensor, index: tl.tensor, ordered: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """`starts[index]`, made safe to use: the result never decreases, and is `most` past the `ordered` requests."""
+    return tl.minimum(tl.maximum(tl.load(starts + index, index <= ordered, most), 0), most).to(tl.int32)
+
+
+@triton.jit
 def read(requests: Requests, mode: Mode, index: tl.tensor) -> Request:
-    """Requests past the last have no rows. Values are clamped to the bounds that the host was told."""
+    """Requests past the last have no rows. One that breaks a bound keeps its rows, and gets the length `INVALID`."""
     if requests.kv_lens is None:
-        reach = requests.max_length + index * 0
+        kv_len = requests.max_length + index * 0
     else:
-        reach = tl.load(requests.kv_lens + index, index < requests.size, 0)
-        reach = tl.minimum(tl.maximum(reach, 0), 1 << 30).to(tl.int32) - requests.origin
-    length = tl.minimum(masks.held(reach, mode), requests.max_length)
-    begin, end = _first_token(requests, index), _first_token(requests, index + 1)
-    horizon = reach - tl.where(requests.rule == CAUSAL, end - 1, tl.where(requests.rule == TREE, end - begin, 0))
-    rows = tl.minimum(tl.maximum(end - begin, 0), requests.max_query_len) * requests.heads
-    return Request(begin * requests.heads, rows, length, horizon, tiles_of(length))
+        kv_len = tl.load(requests.kv_lens + index, index < requests.size, 0)
+    valid = in_range(kv_len, MAX_LENGTH + 1) & (index < requests.ordered)
+    reach = tl.where(valid, kv_len, 0).to(tl.int32) - requests.origin
+    length, begin, end = masks.held(reach, mode), _first_token(requests, index), _first_token(requests, index + 1)
+    length = tl.where(
+        valid & (length <= requests.max_length) & (end - begin <= requests.max_query_len), length, INVALID
+    )
+    offset = reach - tl.where(requests.rule == CAUSAL, end - 1, tl.where(requests.rule == TREE, end - begin, 0))
+    return Request(begin * requests.heads, (end - begin) * requests.heads, length, offset, tiles_of(length))
 
 
 @triton.jit
@@ -66,5 +94,5 @@ def live_rows(requests: Requests) -> tuple[tl.tensor, tl.tensor]:
 def _first_token(requests: Requests, index: tl.tensor) -> tl.tensor:
     token = tl.minimum(index, requests.size)
     if requests.query_starts is not None:
-        token = tl.minimum(tl.maximum(tl.load(requests.query_starts + token), 0), requests.max_tokens).to(tl.int32)
+        token = first_token(requests.query_starts, token, requests.ordered, requests.max_tokens)
     return token

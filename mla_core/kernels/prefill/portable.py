@@ -9,12 +9,13 @@ import triton.language as tl
 
 from mla_core.kernels.common import masks, softmax
 from mla_core.kernels.common.numerics import dot, narrow
+from mla_core.kernels.common.pieces import INVALID
 from mla_core.kernels.common.rows import Rows, row_start
 from mla_core.kernels.prefill import schedule
-from mla_core.kernels.prefill.schedule import Batch, Tile
+from mla_core.kernels.prefill.schedule import PrefillBatch, QueryTile
 
 
-class PortableConfig(NamedTuple):
+class PortablePrefillConfig(NamedTuple):
     rows: int
     keys: int  # For each step of the loop; divides `rows`.
     warps: int
@@ -24,7 +25,7 @@ class PortableConfig(NamedTuple):
     value_width: int
 
 
-@triton.jit(do_not_specialize=schedule.VARYING)
+@triton.jit(do_not_specialize=PrefillBatch._fields)
 def portable_prefill(
     q: Rows,
     k: Rows,
@@ -33,19 +34,17 @@ def portable_prefill(
     out: Rows,
     lse: tl.tensor,
     scale: tl.tensor,
-    query_starts: tl.tensor,
-    key_starts: tl.tensor,
-    requests: tl.tensor,
-    tokens: tl.tensor,
+    records: tl.tensor,
+    runs: tl.tensor,
     heads: tl.tensor,
     causal: tl.tensor,
     cached_keys: tl.tensor,
-    config: PortableConfig,
+    config: PortablePrefillConfig,
 ) -> None:
-    batch = Batch(query_starts, key_starts, requests, tokens, heads, causal, cached_keys)
-    tile = schedule.find_tile(batch, tl.program_id(0), config.rows)
-    if tile.first_row <= -config.rows:
+    batch = PrefillBatch(records, runs, heads, causal, cached_keys)
+    if tl.program_id(0) >= schedule.count_tickets(batch):
         return
+    tile = schedule.find_tile(batch, tl.program_id(0), config.rows)
     row, column = tl.arange(0, config.rows), tl.arange(0, config.keys)
     token, live = tile.query_start + tile.first_row + row, (tile.first_row + row >= 0)[:, None]
     queries = ()  # type: tuple
@@ -55,25 +54,31 @@ def portable_prefill(
     WIDTH: tl.constexpr = triton.next_power_of_2(config.value_width)
     wanted = (tl.arange(0, WIDTH) < config.value_width)[None, :]
 
-    state = softmax.begin(tl.zeros([config.rows], tl.float32))
+    state = softmax.begin(tl.zeros([config.rows], tl.float32), tile.key_start != INVALID)
     acc = tl.zeros([config.rows, WIDTH], tl.float32)
     for key in range(schedule.first_key(tile, config.keys), tile.keys, config.keys):
         keys, own = tile.key_start + key + column, (key + column >= 0)[:, None]  # A neighbour's may be NaN.
         scores = _score(queries, k, k_rope, keys, tile, own, config)
         if (key < 0) | (key >= schedule.diagonal(batch, tile, config.rows)):
             scores = masks.hide(scores, column, -key, (visible - key)[:, None])
-        state, weights, decay = softmax.update(state, scores, tl.cast(scale, tl.float32))
+        state, probs, decay = softmax.update(state, scores, tl.cast(scale, tl.float32), v.base.dtype.element_ty)
         values = _load_block(v, keys, tile, own & wanted, 0, WIDTH)
-        acc = dot(narrow(weights, values.dtype), values, acc * decay[:, None])
+        acc = dot(narrow(probs, values.dtype), values, acc * decay[:, None])
 
-    means = narrow(acc * softmax.normaliser(state.total)[:, None], out.base.dtype.element_ty)
-    tl.store(row_start(out, token, tile.head)[:, None] + tl.arange(0, WIDTH)[None, :], means, live & wanted)
+    output = narrow(acc * softmax.normaliser(state.row_sum)[:, None], out.base.dtype.element_ty)
+    tl.store(row_start(out, token, tile.head)[:, None] + tl.arange(0, WIDTH)[None, :], output, live & wanted)
     schedule.store_lse(lse, batch, tile, row, state)
 
 
 @triton.jit
 def _score(
-    queries: tl.tuple, k: Rows, k_rope: Rows | None, keys: tl.tensor, tile: Tile, own: tl.tensor, config: PortableConfig
+    queries: tl.tuple,
+    k: Rows,
+    k_rope: Rows | None,
+    keys: tl.tensor,
+    tile: QueryTile,
+    own: tl.tensor,
+    config: PortablePrefillConfig,
 ) -> tl.tensor:
     scores = tl.zeros([config.rows, config.keys], tl.float32)
     for block in tl.static_range(len(queries)):
@@ -94,6 +99,6 @@ def _score(
 
 @triton.jit
 def _load_block(
-    rows: Rows, token: tl.tensor, tile: Tile, live: tl.tensor, BEGIN: tl.constexpr, END: tl.constexpr
+    rows: Rows, token: tl.tensor, tile: QueryTile, live: tl.tensor, BEGIN: tl.constexpr, END: tl.constexpr
 ) -> tl.tensor:
     return tl.load(row_start(rows, token, tile.head)[:, None] + tl.arange(BEGIN, END)[None, :], live, 0.0)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from mla_core.kernels.common.keys import find_in_pages
 from mla_core.kernels.common.paging import Pool, address
 from mla_core.kernels.common.pieces import TILE, Batch, Piece
-from mla_core.kernels.decode.hopper.shared import HALF, ROPE, HopperConfig, Tiles, await_turn
+from mla_core.kernels.decode.hopper.shared import HALF, ROPE, HopperDecodeConfig, Tiles, await_turn
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.compat import reinterpret, tma_load
 
@@ -33,12 +33,12 @@ def copy_tile(
     descriptors: Descriptors,
     tiles: Tiles,
     step: gl.tensor,
-    config: HopperConfig,
+    config: HopperDecodeConfig,
 ) -> None:
     BYTES: gl.constexpr = TILE * descriptors.latent.dtype.primitive_bitwidth // 8
     boxes: gl.tuple = ()
     for first in gl.static_range(0, TILE, config.box):
-        page, token, _ = find_in_pages(batch, piece, pool, tile * TILE + first)
+        page, token, _ = find_in_pages(batch, piece, pool, tile * TILE + first)  # TMA checks the page itself.
         boxes = boxes + ((page.to(gl.int32), token),)
     # A zero that the compiler cannot see keeps the loop over strips rolled. Up to 36 copies in a row would spill.
     zero = tile >> 31 if config.box == 16 else 0
@@ -65,8 +65,8 @@ def prefetch_first_tile(batch: Batch, piece: Piece, pool: Pool) -> None:
     QUARTER: gl.constexpr = TILE // 4
     warp = gl.arange(0, 4, gl.SliceLayout(1, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
     start = piece.begin * TILE + warp * QUARTER
-    page, token, _ = find_in_pages(batch, piece, pool, start)
-    keys = gl.minimum(gl.maximum(piece.length - start, 0), QUARTER)
+    page, token, live = find_in_pages(batch, piece, pool, start)
+    keys = gl.where(live, gl.minimum(piece.length - start, QUARTER), 0)
     _prefetch(address(pool, pool.latent, page, token, 0), keys * pool.latent.token_stride)
     if pool.latent.token_stride == pool.latent.width:  # The rope parts are not between the latents.
         _prefetch(address(pool, pool.rope, page, token, 0), keys * pool.rope.token_stride)

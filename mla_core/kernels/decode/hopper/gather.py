@@ -12,20 +12,20 @@ from mla_core.kernels.common.keys import Keys, find_keys
 from mla_core.kernels.common.paging import Pool, address
 from mla_core.kernels.common.pieces import TILE, Batch, Piece
 from mla_core.kernels.decode.hopper import packed
-from mla_core.kernels.decode.hopper.shared import HALF, HopperConfig, Tiles, await_turn
+from mla_core.kernels.decode.hopper.shared import HALF, HopperDecodeConfig, Tiles, await_turn
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.compat import copy_async, sync_partition
 
 
 @gluon.jit
 def gather_tile(
-    batch: Batch, piece: Piece, pool: Pool, start: gl.tensor, tiles: Tiles, step: gl.tensor, config: HopperConfig
+    batch: Batch, piece: Piece, pool: Pool, start: gl.tensor, tiles: Tiles, step: gl.tensor, config: HopperDecodeConfig
 ) -> None:
     CHUNK: gl.constexpr = pool.latent.chunk
     ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, CHUNK], [32 // config.lanes, config.lanes], [4, 1], [1, 0])
     # A shuffled sector holds chunks of two keys. Copies of 16 bytes bypass L1, and would each fetch it from L2.
     ACROSS_KEYS: gl.constexpr = gl.BlockedLayout([1, CHUNK // 2], [16, 2], [4, 1], [1, 0])
-    TWO_TO_A_KEY: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])  # For scales and ceilings.
+    TWO_TO_A_KEY: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])  # For scales and validity.
     keys = _find(batch, piece, pool, start, ALONG_ROWS if pool.latent.chunk_stride == CHUNK else ACROSS_KEYS)
     paired = _find(batch, piece, pool, start, TWO_TO_A_KEY)
     turn = await_turn(tiles, step, config)
@@ -38,8 +38,8 @@ def gather_tile(
             _gather(pool, pool.latent, keys, HALF * side, half.latents.index(turn.stage))
             if side == 1:
                 _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage))
-        if batch.slots is not None and side == 1:
-            ring.as_columns(tiles.ceilings).index(turn.stage).store(masks.ceilings(paired.live).broadcast_to(TILE, 2))
+        if batch.mode.sparse and side == 1:
+            ring.as_columns(tiles.validity).index(turn.stage).store(masks.validity(paired.live).broadcast_to(TILE, 2))
             sync_partition()
         if config.box == 0:
             async_copy.mbarrier_arrive(half.filled.index(turn.stage), increment_count=False)

@@ -1,11 +1,11 @@
 """One program for each worker of the plan, in four partitions that meet only at barriers:
 
-    loader  --tiles-->  scorer  --weights-->  values (left half), values (right half)  --free stages-->  loader
+    loader  --tiles-->  scorer  --probabilities-->  values (left half), values (right half)  --free stages-->  loader
 
 The sums of 64 rows fill half of an SM's registers, which is why two warpgroups hold them and a third scores.
 
 Registers are so short that nothing may be hoisted out of a partition's loop over pieces, hence `disable_licm`. The
-loader is usually the default partition, because what LLVM still hoists to the entry stays alive through all the others.
+loader is the default partition, because what LLVM still hoists to the entry stays alive through all the others.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from mla_core.kernels.common.pieces import Batch, Mode
 from mla_core.kernels.decode.hopper.boxes import Descriptors
 from mla_core.kernels.decode.hopper.loader import load_tiles
 from mla_core.kernels.decode.hopper.scorer import score_tiles
-from mla_core.kernels.decode.hopper.shared import HopperConfig, allocate
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig, allocate
 from mla_core.kernels.decode.hopper.values import sum_values
 
 
@@ -32,41 +32,43 @@ def hopper_decode(
     heads: gl.tensor,
     total_rows: gl.tensor,
     tree: gl.tensor | None,
-    slots: gl.tensor | None,
+    capacity: gl.tensor,
     mode: Mode,
     query: Query,
     pool: Pool,
     out: Output,
-    config: HopperConfig,
+    config: HopperDecodeConfig,
     latent_descriptor: gl.base_value | None,
     rope_descriptor: gl.base_value | None,
 ) -> None:
-    batch = Batch(plan, page_table, table_stride, heads, total_rows, tree, slots, mode)
     descriptors = Descriptors(latent_descriptor, rope_descriptor)
-    q, tiles, weights = allocate(batch, gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
+    # Assigned to a name, a tuple would lose its compile-time constants.
+    _run(
+        Batch(plan, page_table, table_stride, heads, total_rows, tree, capacity, mode),
+        query,
+        pool,
+        out,
+        descriptors,
+        config,
+    )
+
+
+@gluon.jit
+def _run(
+    batch: Batch, query: Query, pool: Pool, out: Output, descriptors: Descriptors, config: HopperDecodeConfig
+) -> None:
+    q, tiles, probs = allocate(batch, gl.float8e4nv if config.fp8 else pool.base.dtype.element_ty, config)
     VALUES: gl.constexpr = config.value_registers
     LEFT: gl.constexpr = 0
     RIGHT: gl.constexpr = 1
-    if config.scorer_first:
-        gl.warp_specialize(
-            [
-                (score_tiles, (batch, query, pool, out, q, tiles, weights, config)),
-                (sum_values, (batch, query, out, pool.scale, q, tiles.left, weights, config, LEFT)),
-                (sum_values, (batch, query, out, pool.scale, q, tiles.right, weights, config, RIGHT)),
-                (load_tiles, (batch, pool, descriptors, tiles, config)),
-            ],
-            [4, 4, 4],
-            [VALUES, VALUES, config.loader_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (load_tiles, (batch, pool, descriptors, tiles, config)),
-                (score_tiles, (batch, query, pool, out, q, tiles, weights, config)),
-                (sum_values, (batch, query, out, pool.scale, q, tiles.left, weights, config, LEFT)),
-                (sum_values, (batch, query, out, pool.scale, q, tiles.right, weights, config, RIGHT)),
-            ],
-            [4, 4, 4],
-            [512 - 2 * VALUES - config.loader_registers, VALUES, VALUES],
-        )
+    gl.warp_specialize(
+        [
+            (load_tiles, (batch, pool, descriptors, tiles, config)),
+            (score_tiles, (batch, query, pool, out, q, tiles, probs, config)),
+            (sum_values, (batch, query, out, pool.scale, q, tiles.left, probs, config, LEFT)),
+            (sum_values, (batch, query, out, pool.scale, q, tiles.right, probs, config, RIGHT)),
+        ],
+        [4, 4, 4],
+        [512 - 2 * VALUES - config.loader_registers, VALUES, VALUES],
+    )
     await_previous_kernel()  # Even with no piece: this kernel must not end before the last.

@@ -14,7 +14,7 @@ from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pieces import TILE, Batch
 from mla_core.kernels.decode.hopper.kernel import hopper_decode
-from mla_core.kernels.decode.hopper.shared import HALF, HopperConfig
+from mla_core.kernels.decode.hopper.shared import HALF, HopperDecodeConfig
 from mla_core.runtime.launch import constants, launch
 
 _descriptors: weakref.WeakKeyDictionary[Any, tuple[TensorDescriptor, ...]] = weakref.WeakKeyDictionary()
@@ -25,12 +25,13 @@ NEEDS = (
 )
 
 
-def attend(workers: int, batch: Batch, query: Query, cache: Any, out: Output, config: HopperConfig) -> None:
+def attend(workers: int, batch: Batch, query: Query, cache: Any, out: Output, config: HopperDecodeConfig) -> None:
     """The operands must be regular. `cache` is a `KVCache`, which keeps its descriptors for as long as it lives."""
     pool, spec, descriptors = cache.pool, cache.spec, _descriptors.get(cache) if config.box else (None, None)
     if descriptors is None:
-        descriptors = _descriptors[cache] = tuple(describe(cache.storage, part, config.box) for part in spec.segments)
-    options = (batch.page_table.dtype, batch.tree is None, batch.slots is None, batch.mode)
+        parts = spec.segments.latent, spec.segments.rope
+        descriptors = _descriptors[cache] = tuple(describe(cache.storage, part, config.box) for part in parts)
+    options = (batch.page_table.dtype, batch.tree is None, batch.capacity >> 31, batch.mode)
     variant = (spec, config, options, query.latent.base.dtype, type(query.scale), _kind(out, pool))
     arguments = (*batch[:-1], constants(batch.mode), query, pool, out, constants(config), *descriptors)
     # Four warpgroups share the register file; the partitions then trade registers.

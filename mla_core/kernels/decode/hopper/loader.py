@@ -13,11 +13,13 @@ from mla_core.kernels.common import pieces
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pieces import TILE, Batch
 from mla_core.kernels.decode.hopper import boxes, gather
-from mla_core.kernels.decode.hopper.shared import HopperConfig, Tiles
+from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig, Tiles
 
 
 @gluon.jit
-def load_tiles(batch: Batch, pool: Pool, descriptors: boxes.Descriptors, tiles: Tiles, config: HopperConfig) -> None:
+def load_tiles(
+    batch: Batch, pool: Pool, descriptors: boxes.Descriptors, tiles: Tiles, config: HopperDecodeConfig
+) -> None:
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)

@@ -1,4 +1,4 @@
-"""Brings a piece's query rows into shared memory, in the cache's dtype."""
+"""Brings a piece's query rows into shared memory, ready for the product with the keys."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from mla_core.kernels.sm90.compat import copy_async, sync_partition
 
 
 @gluon.jit
-def copy_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> None:
-    """For a query of the cache's dtype. Rows past the piece's become zeros."""
+def start_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> None:
+    """For a query of the cache's dtype. Rows past the piece's become zeros. `await_query` ends it."""
     CHUNK: gl.constexpr = 128 // target.left.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [CHUNK // 2, 64 // CHUNK], [4, 1], [1, 0])
     POINTER: gl.constexpr = gl.pointer_type(target.left.dtype)
@@ -25,45 +25,51 @@ def copy_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> 
     copy_async(target.right.index(0), (left + HALF).to(POINTER), live)
     copy_async(target.rope.index(0), rope.to(POINTER), live)
     async_copy.commit_group()
+
+
+@gluon.jit
+def await_query() -> None:
     async_copy.wait_group(0)
     fence_async_shared()
     sync_partition()
 
 
 @gluon.jit
-def split_query(
+def convert_query(
     batch: Batch, piece: Piece, query: Query, target: QueryTiles, FIRST: gl.constexpr, COUNT: gl.constexpr
 ) -> None:
-    """Writes 16-bit rows as sums of FP8 terms, so that they keep their accuracy in an FP8 product.
+    """Writes 16-bit rows as `scores_widened` takes them: in float16, each scaled to the top of its range.
 
-    A term holds 4 bits of the significand and leaves the rest to the next: two for bfloat16, three for float16.
+    That is exact for every value down to 2^-28 of its row's largest, so an outlier costs the others nothing.
     The value warpgroups do this, half of the rows each: between pieces they have the registers to load them at once.
     """
     left, rope, live = _addresses(batch, piece, query, FIRST, COUNT, WHOLE_ROWS)
     await_previous_kernel()
     left, right, rope = gl.load(left, live, 0.0), gl.load(left + HALF, live, 0.0), gl.load(rope, live, 0.0)
     largest = gl.maximum(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), gl.max(gl.abs(rope), 1))
-    # A power of two scales exactly. This one puts the largest value in [128, 256), near the top of FP8's range.
+    # A power of two scales exactly. This one puts the largest value in [2^14, 2^15).
     exponent = gl.maximum(largest.to(gl.float32), 1e-30).to(gl.int32, bitcast=True) & 0x7F800000
-    factor = exponent.to(gl.float32, bitcast=True) * (1 / 128)
+    factor = exponent.to(gl.float32, bitcast=True) * (1 / 16384)
     target.factors.slice(FIRST, COUNT).store(factor)
     inverse = (1 / factor)[:, None]
-    _store_terms(target.left, FIRST, left.to(gl.float32) * inverse)
-    _store_terms(target.right, FIRST, right.to(gl.float32) * inverse)
-    _store_terms(target.rope, FIRST, rope.to(gl.float32) * inverse)
+    _store(target.left, FIRST, left.to(gl.float32) * inverse)
+    _store(target.right, FIRST, right.to(gl.float32) * inverse)
+    _store(target.rope, FIRST, rope.to(gl.float32) * inverse)
     fence_async_shared()
     sync_partition()
-    mbarrier.arrive(target.split)
+    mbarrier.arrive(target.converted)
 
 
 @gluon.jit
-def _store_terms(terms: gl.shared_memory_descriptor, FIRST: gl.constexpr, scaled: gl.tensor) -> None:
-    TERMS: gl.constexpr = terms.shape[0]
-    rest = scaled.to(gl.float16) if terms.dtype.is_fp8() else scaled  # A packed cache's rope part is bfloat16.
-    for index in gl.static_range(TERMS):
-        term = rest.to(terms.dtype)
-        terms.index(index).slice(FIRST, scaled.shape[0]).store(term)
-        rest -= term.to(rest.dtype)
+def _store(target: gl.shared_memory_descriptor, FIRST: gl.constexpr, scaled: gl.tensor) -> None:
+    COUNT: gl.constexpr = scaled.shape[0]
+    values = scaled.to(target.dtype)
+    if target.shape[0] == 1:  # The keys' columns are not widened.
+        target.index(0).slice(FIRST, COUNT).store(values)
+    else:
+        parts = values.reshape([COUNT, values.shape[1] // 4, 2, 2]).permute((0, 1, 3, 2)).split()
+        for index in gl.static_range(2):
+            target.index(index).slice(FIRST, COUNT).store(parts[index].reshape([COUNT, values.shape[1] // 2]))
 
 
 @gluon.jit

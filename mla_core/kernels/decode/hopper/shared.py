@@ -16,23 +16,25 @@ from mla_core.kernels.sm90.ring import Turn
 ROWS = gl.constexpr(64)  # The M side of a wgmma.
 HALF = gl.constexpr(256)  # Latent columns for each value warpgroup.
 ROPE = gl.constexpr(64)
-GROUP = gl.constexpr(128)  # Latent columns that share a scale, in the packed format.
+PAIRS = gl.constexpr(64)  # Of bytes, in a strip: the 128 columns of an FP8 tile that one swizzle spans.
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-bit values, 128 bytes at a time.
 
 
-class HopperConfig(NamedTuple):
+class HopperDecodeConfig(NamedTuple):
+    """All that one compiled kernel differs from another in, beside its `Mode`. `tuning.decode` chooses it."""
+
     fp8: bool
-    rows: int  # The most that a piece can have. Only the value product gets cheaper with fewer.
-    terms: int  # How many FP8 matrices add up to a 16-bit query over an FP8 cache; otherwise 1.
+    rows: int  # The most that a piece can have. The transposed products get cheaper with fewer.
+    widen: int  # For a 16-bit query over FP8, how many pairs of bytes the scorer widens at a time; otherwise 0.
     box: int  # Keys for each TMA copy; 0 to gather every tile.
     stages: int
     in_flight: int  # Tiles on their way at once. More only lengthen the queues that every other load waits in.
-    slack: int  # See `softmax.update`.
+    slack: float  # See `softmax.update`.
     value_registers: int
     loader_registers: int
     lanes: int  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
     packed: bool = False  # A kind of `fp8`; see `packed.py`.
-    scorer_first: bool = False  # Whether the scorer is the default partition, in place of the loader.
 
 
 class Half(NamedTuple):
@@ -42,28 +44,30 @@ class Half(NamedTuple):
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor  # Two vectors for each stage of the packed format, or else `()`.
-    folded: gl.shared_memory_descriptor  # Likewise: the weights times each of them.
+    folded: gl.shared_memory_descriptor  # Likewise: the probabilities times each of them.
 
 
 class Tiles(NamedTuple):
+    """The ring of keys, from the loader to the other three."""
+
     left: Half
     right: Half
     ropes: gl.shared_memory_descriptor  # They travel with the right half.
-    ceilings: gl.shared_memory_descriptor  # As do a list's `masks.ceilings`; without a list, `()`.
+    validity: gl.shared_memory_descriptor  # As do a list's `masks.validity`; without a list, `()`.
 
 
 class QueryTiles(NamedTuple):
-    """One matrix for each term. If there are several, the query is their sum times a factor for each row."""
+    """A piece's query. For `scores_widened` each part is two float16 matrices, and each row has a factor."""
 
     left: gl.shared_memory_descriptor
     right: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
     factors: gl.shared_memory_descriptor
-    split: gl.shared_memory_descriptor  # Completes a phase when a piece's terms are written; `()` for one term.
+    converted: gl.shared_memory_descriptor  # Completes a phase when those are written; otherwise `()`.
     tree: gl.shared_memory_descriptor  # The bits of each row; without a tree, `()`.
 
 
-class Weights(NamedTuple):
+class Probabilities(NamedTuple):
     """What the scorer hands to the value warpgroups for each stage. It is free again when the tile is."""
 
     matrices: gl.shared_memory_descriptor
@@ -73,22 +77,22 @@ class Weights(NamedTuple):
 
 
 @gluon.jit
-def allocate(batch: Batch, dtype: gl.constexpr, config: HopperConfig) -> tuple[QueryTiles, Tiles, Weights]:
+def allocate(batch: Batch, dtype: gl.constexpr, config: HopperDecodeConfig) -> tuple[QueryTiles, Tiles, Probabilities]:
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
-    ceilings = () if batch.slots is None else ring.vectors(2 * STAGES, TILE)  # Twice: addressed as the scales are.
-    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), ceilings)
-    # With a 16-bit rope tile there is no room for the weights, but they are its size, and it is dead by then.
+    validity = ring.vectors(2 * STAGES, TILE) if batch.mode.sparse else ()  # Twice: addressed as the scales are.
+    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), validity)
+    # With a 16-bit rope tile there is no room for the probabilities, but they are its size, and it is dead by then.
     if config.packed:
         matrices = reinterpret(tiles.ropes, gl.float16, tiles.ropes.shape, tiles.ropes.layout)
     else:
         matrices = ring.tiles(gl.float16, STAGES, ROWS, TILE) if config.fp8 else tiles.ropes
-    weights = Weights(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
-    return _query(batch, dtype, rope_dtype, config.terms), tiles, weights
+    probs = Probabilities(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
+    return _query(batch, dtype, rope_dtype, config), tiles, probs
 
 
 @gluon.jit
-def await_turn(tiles: Tiles, step: gl.tensor, config: HopperConfig) -> Turn:
+def await_turn(tiles: Tiles, step: gl.tensor, config: HopperDecodeConfig) -> Turn:
     """Until the loader may start on its tile number `step`, once that stage is free."""
     await_previous_kernel()
     if step >= config.in_flight:
@@ -97,16 +101,38 @@ def await_turn(tiles: Tiles, step: gl.tensor, config: HopperConfig) -> Turn:
 
 
 @gluon.jit
-def _query(batch: Batch, dtype: gl.constexpr, rope_dtype: gl.constexpr, TERMS: gl.constexpr) -> QueryTiles:
-    left, right = ring.tiles(dtype, TERMS, ROWS, HALF), ring.tiles(dtype, TERMS, ROWS, HALF)
-    rope = ring.tiles(rope_dtype, TERMS if rope_dtype == dtype else 1, ROWS, ROPE)
-    split = ring.barriers(1, 2).index(0) if TERMS > 1 else ()
-    tree = () if batch.tree is None else ring.vectors(1, ROWS, gl.int64).index(0)
-    return QueryTiles(left, right, rope, ring.vectors(1, ROWS).index(0), split, tree)
+def as_strips(half: Half, turn: Turn) -> gl.shared_memory_descriptor:
+    """An FP8 half tile as two strips of `[keys, pairs of bytes]`, since ldmatrix moves only 16-bit values."""
+    return reinterpret(half.latents.index(turn.stage), gl.float16, [2, TILE, PAIRS], SWIZZLED)
 
 
 @gluon.jit
-def _half(dtype: gl.constexpr, config: HopperConfig) -> Half:
+def scales_of(half: Half, turn: Turn, strip: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Each key's scale for one strip, in the packed format."""
+    return half.scales.index(2 * turn.stage + strip).load(LAYOUT)
+
+
+@gluon.jit
+def _query(batch: Batch, dtype: gl.constexpr, rope_dtype: gl.constexpr, config: HopperDecodeConfig) -> QueryTiles:
+    left, right = _query_part(dtype, HALF, config), _query_part(dtype, HALF, config)
+    converted = ring.barriers(1, 2).index(0) if config.widen else ()
+    tree = () if batch.tree is None else ring.vectors(1, ROWS, gl.int64).index(0)
+    return QueryTiles(
+        left, right, _query_part(rope_dtype, ROPE, config), ring.vectors(1, ROWS).index(0), converted, tree
+    )
+
+
+@gluon.jit
+def _query_part(dtype: gl.constexpr, WIDTH: gl.constexpr, config: HopperDecodeConfig) -> gl.shared_memory_descriptor:
+    """To meet `WIDTH` columns of keys that are stored as `dtype`."""
+    if config.widen and dtype == gl.float8e4nv:
+        return ring.tiles(gl.float16, 2, config.rows, WIDTH // 2)
+    else:
+        return ring.tiles(dtype, 1, config.rows if config.widen else ROWS, WIDTH)
+
+
+@gluon.jit
+def _half(dtype: gl.constexpr, config: HopperDecodeConfig) -> Half:
     FILLERS: gl.constexpr = 1 if config.box > 0 else 128  # Each thread of a gather arrives for its own copies.
     latents = ring.tiles(dtype, config.stages, TILE, HALF)
     scales = ring.vectors(2 * config.stages, TILE) if config.packed else ()

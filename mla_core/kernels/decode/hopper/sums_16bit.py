@@ -1,4 +1,4 @@
-"""`weights @ values` for half of a 16-bit tile. The values go to the tensor cores straight from shared memory."""
+"""`probs @ values` for half of a 16-bit tile. The values go to the tensor cores straight from shared memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from mla_core.kernels.decode.hopper.shared import HALF, WHOLE_ROWS, Half, Weights
+from mla_core.kernels.decode.hopper.shared import HALF, WHOLE_ROWS, Half, Probabilities
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.compat import sync_partition
 from mla_core.kernels.sm90.registers import decay_rows
@@ -22,15 +22,15 @@ def zeros(ROWS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def add_tile(sums: gl.tensor, half: Half, weights: Weights, turn: Turn) -> gl.tensor:
-    ring.wait_ready(weights.scored, turn)
-    matrix = weights.matrices.index(turn.stage).load(gl.DotOperandLayout(0, SUMS, 2))
-    sums = decay_rows(sums, weights.decays.index(turn.stage).load(gl.SliceLayout(1, SUMS)))
+def add_tile(sums: gl.tensor, half: Half, probs: Probabilities, turn: Turn) -> gl.tensor:
+    ring.wait_ready(probs.scored, turn)
+    matrix = probs.matrices.index(turn.stage).load(gl.DotOperandLayout(0, SUMS, 2))
+    sums = decay_rows(sums, probs.decays.index(turn.stage).load(gl.SliceLayout(1, SUMS)))
     return warpgroup_mma_wait(0, deps=[warpgroup_mma(matrix, half.latents.index(turn.stage), sums, is_async=True)])
 
 
 @gluon.jit
-def means(sums: gl.tensor, norms: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor) -> gl.tuple:
+def output(sums: gl.tensor, norms: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor) -> gl.tuple:
     """One strip of `[rows, columns]`."""
     norm = norms.load(gl.SliceLayout(1, SUMS))[:, None]
     sync_partition()

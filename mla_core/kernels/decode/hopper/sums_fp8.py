@@ -1,4 +1,4 @@
-"""`weights @ values` for half of an FP8 tile, with the weights kept in float16.
+"""`probs @ values` for half of an FP8 tile, with the probabilities kept in float16.
 
 The values must then be widened, and only a wgmma's A side can come from registers, so the product is transposed:
 the sums are `[columns, rows]`. ldmatrix cannot transpose bytes, but it can transpose pairs of them. So a half tile
@@ -12,14 +12,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from mla_core.kernels.common.pieces import TILE
-from mla_core.kernels.decode.hopper.shared import WHOLE_ROWS, Half, Weights
+from mla_core.kernels.decode.hopper.shared import PAIRS, SWIZZLED, WHOLE_ROWS, Half, Probabilities, as_strips
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.compat import reinterpret, sync_partition
 from mla_core.kernels.sm90.ring import Turn
 
-PAIRS = gl.constexpr(64)
 KEYS = gl.constexpr(32)  # Widened at a time; a whole strip would not fit the registers.
-SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 ACROSS_A_WARP = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])))  # 64 values.
 
 
@@ -30,29 +28,29 @@ def zeros(ROWS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def add_tile(sums: gl.tuple, half: Half, weights: Weights, turn: Turn) -> gl.tuple:
-    return add_strips(sums, half, weights, turn, _to_float16, None)
+def add_tile(sums: gl.tuple, half: Half, probs: Probabilities, turn: Turn) -> gl.tuple:
+    return add_strips(sums, half, probs, turn, _to_float16, None)
 
 
 @gluon.jit
 def add_strips(
-    sums: gl.tuple, half: Half, weights: Weights, turn: Turn, widen: gl.constexpr, reweigh: gl.constexpr
+    sums: gl.tuple, half: Half, probs: Probabilities, turn: Turn, widen: gl.constexpr, reweigh: gl.constexpr
 ) -> gl.tuple:
     """Four steps, strip by half of the keys. Each step's products run while the next step's values are widened.
 
-    `widen` turns pairs of bytes into the even and the odd columns. `reweigh` gives each strip weights of its own.
+    `widen` turns pairs of bytes into the even and the odd columns. `reweigh` gives each strip probs of its own.
     """
     ROWS: gl.constexpr = sums[0].shape[1]
     SUMS: gl.constexpr = sums[0].type.layout
-    strips = reinterpret(half.latents.index(turn.stage), gl.float16, [2, TILE, PAIRS], SWIZZLED)
-    matrix, decays = weights.matrices.index(turn.stage).slice(0, ROWS), weights.decays.index(turn.stage).slice(0, ROWS)
+    strips = as_strips(half, turn)
+    matrix, decays = probs.matrices.index(turn.stage).slice(0, ROWS), probs.decays.index(turn.stage).slice(0, ROWS)
     a, b, c, d = sums
 
     ring.wait_ready(half.filled, turn)
     EARLY: gl.constexpr = reweigh is None or ROWS < 64  # Or there are no registers to hold them meanwhile.
     if EARLY:
         values = widen(_pairs(strips.index(0), 0, SUMS))
-    ring.wait_ready(weights.scored, turn)
+    ring.wait_ready(probs.scored, turn)
     first, second = (matrix, matrix) if reweigh is None else reweigh(matrix, half, turn)
     if not EARLY:
         values = widen(_pairs(strips.index(0), 0, SUMS))
@@ -69,7 +67,7 @@ def add_strips(
 
 
 @gluon.jit
-def means(
+def output(
     sums: gl.tuple,
     norms: gl.shared_memory_descriptor,
     staging: gl.shared_memory_descriptor,

@@ -15,8 +15,8 @@ from mla_core.kernels.common import operands, pieces
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.pieces import Batch, Piece
 from mla_core.kernels.decode.hopper import packed, sums_16bit, sums_fp8, sums_narrow
-from mla_core.kernels.decode.hopper.query import split_query
-from mla_core.kernels.decode.hopper.shared import HALF, Half, HopperConfig, QueryTiles, Weights
+from mla_core.kernels.decode.hopper.query import convert_query
+from mla_core.kernels.decode.hopper.shared import HALF, Half, HopperDecodeConfig, Probabilities, QueryTiles
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.ring import Turn
 
@@ -29,37 +29,37 @@ def sum_values(
     scale: gl.tensor,
     q: QueryTiles,
     half: Half,
-    weights: Weights,
-    config: HopperConfig,
+    probs: Probabilities,
+    config: HopperDecodeConfig,
     SIDE: gl.constexpr,
 ) -> None:
     """`SIDE` is 0 for the left half and 1 for the right."""
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
-        if config.terms > 1:
-            split_query(batch, piece, query, q, SIDE * config.rows // 2, config.rows // 2)
+        if config.widen:
+            convert_query(batch, piece, query, q, SIDE * config.rows // 2, config.rows // 2)
         sums = _zeros(config)
         last = step + piece.end - piece.begin - 1
         for current in range(step, last + 1):
             turn = ring.turn_of(current, config.stages)
-            sums = _add_tile(sums, half, weights, turn, config)
+            sums = _add_tile(sums, half, probs, turn, config)
             if current < last:
                 ring.signal(half.emptied, turn)
 
         turn, step = ring.turn_of(last, config.stages), last + 1
         piece = pieces.read_piece(batch, record)  # Again, so that it holds no registers during the loop.
-        means = _means(sums, weights.norms.index(turn.stage), half.latents.index(turn.stage), config)
+        output = _output(sums, probs.norms.index(turn.stage), half.latents.index(turn.stage), config)
         fence_async_shared()
         ring.signal(half.emptied, turn)
-        _store(out, batch, piece, means, SIDE * HALF, scale)
+        _store(out, batch, piece, output, SIDE * HALF, scale)
 
 
 # The product for each config. These name each function in full, or Triton's cache would miss a change in it.
 
 
 @gluon.jit
-def _zeros(config: HopperConfig) -> gl.base_value:
+def _zeros(config: HopperDecodeConfig) -> gl.base_value:
     if config.fp8:
         return sums_fp8.zeros(config.rows)
     else:
@@ -67,21 +67,26 @@ def _zeros(config: HopperConfig) -> gl.base_value:
 
 
 @gluon.jit
-def _add_tile(sums: gl.base_value, half: Half, weights: Weights, turn: Turn, config: HopperConfig) -> gl.base_value:
+def _add_tile(
+    sums: gl.base_value, half: Half, probs: Probabilities, turn: Turn, config: HopperDecodeConfig
+) -> gl.base_value:
     if config.fp8:
-        return (packed.add_tile if config.packed else sums_fp8.add_tile)(sums, half, weights, turn)
+        return (packed.add_tile if config.packed else sums_fp8.add_tile)(sums, half, probs, turn)
     else:
-        return (sums_16bit.add_tile if config.rows == 64 else sums_narrow.add_tile)(sums, half, weights, turn)
+        return (sums_16bit.add_tile if config.rows == 64 else sums_narrow.add_tile)(sums, half, probs, turn)
 
 
 @gluon.jit
-def _means(
-    sums: gl.base_value, norms: gl.shared_memory_descriptor, staging: gl.shared_memory_descriptor, config: HopperConfig
+def _output(
+    sums: gl.base_value,
+    norms: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    config: HopperDecodeConfig,
 ) -> gl.tuple:
     if config.fp8:
-        return (packed.means if config.packed else sums_fp8.means)(sums, norms, staging)
+        return (packed.output if config.packed else sums_fp8.output)(sums, norms, staging)
     else:
-        return (sums_16bit.means if config.rows == 64 else sums_narrow.means)(sums, norms, staging)
+        return (sums_16bit.output if config.rows == 64 else sums_narrow.output)(sums, norms, staging)
 
 
 @gluon.jit

@@ -11,20 +11,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mla_core.kernels.common.rows import Rows
-from mla_core.kernels.prefill import schedule
 from mla_core.kernels.prefill.hopper.attender import attend
 from mla_core.kernels.prefill.hopper.loader import load
 from mla_core.kernels.prefill.hopper.shared import (
     FIELDS,
     HALF,
-    HopperConfig,
+    HopperPrefillConfig,
     Shared,
     new_channel,
 )
-from mla_core.kernels.prefill.schedule import Batch
+from mla_core.kernels.prefill.schedule import PrefillBatch
 
 
-@gluon.jit(do_not_specialize=[*schedule.VARYING, "tickets"])
+@gluon.jit(do_not_specialize=PrefillBatch._fields)
 def hopper_prefill(
     q: gl.base_value,
     k: gl.base_value,
@@ -33,19 +32,15 @@ def hopper_prefill(
     out: Rows,
     lse: gl.tensor,
     scale: gl.tensor,
-    query_starts: gl.tensor,
-    key_starts: gl.tensor,
-    requests: gl.tensor,
-    tokens: gl.tensor,
+    records: gl.tensor,
+    runs: gl.tensor,
     heads: gl.tensor,
     causal: gl.tensor,
     cached_keys: gl.tensor,
-    tickets: gl.tensor,
-    drawn: gl.tensor,
-    config: HopperConfig,
+    config: HopperPrefillConfig,
 ) -> None:
     """`q`, `k` and `k_rope` describe `[heads, tokens, width]`, and `v` `[first key, heads, keys from it, width]`."""
-    batch = Batch(query_starts, key_starts, requests, tokens, heads, causal, cached_keys)
+    batch = PrefillBatch(records, runs, heads, causal, cached_keys)
     shared = Shared(
         new_channel(q.dtype, config.blocks, HALF, config.block_width, 1),
         new_channel(k.dtype, config.blocks, config.keys, config.block_width, 2),
@@ -56,7 +51,7 @@ def hopper_prefill(
         [
             (attend, (shared, batch, out, lse, scale, 0)),
             (attend, (shared, batch, out, lse, scale, 1)),
-            (load, (shared, batch, q, k, k_rope, v, tickets, drawn, config)),
+            (load, (shared, batch, q, k, k_rope, v, config)),
         ],
         [4, 1],
         [240, 24],

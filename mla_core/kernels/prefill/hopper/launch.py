@@ -8,8 +8,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.prefill.hopper.kernel import hopper_prefill
-from mla_core.kernels.prefill.hopper.shared import HALF, ROWS, HopperConfig
-from mla_core.kernels.prefill.schedule import Batch, tile_count
+from mla_core.kernels.prefill.hopper.shared import HALF, HopperPrefillConfig
+from mla_core.kernels.prefill.schedule import PrefillBatch
 from mla_core.runtime.launch import constants, launch
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]
@@ -34,14 +34,15 @@ def attend(
     out: torch.Tensor,
     lse: torch.Tensor,
     scale: float,
-    batch: Batch,
-    config: HopperConfig,
+    batch: PrefillBatch,
+    config: HopperPrefillConfig,
 ) -> None:
-    tickets, drawn = tile_count(batch, ROWS.value), out.new_zeros(1, dtype=torch.int32)
-    arguments = (*_descriptors(*inputs, config), rows_of(out), lse, scale, *batch, tickets, drawn, constants(config))
-    dtypes = (inputs[0].dtype, out.dtype, batch.query_starts.dtype, batch.key_starts.dtype)
+    arguments = (*_descriptors(*inputs, config), rows_of(out), lse, scale, *batch, constants(config))
+    dtypes = (inputs[0].dtype, out.dtype)
     variant = (config, out.shape[2], dtypes)
-    launch(hopper_prefill, (programs,), out.device, *arguments, variant=variant, num_warps=4, maxnreg=168)
+    launch(
+        hopper_prefill, (programs,), out.device, *arguments, variant=variant, num_warps=4, maxnreg=168, launch_pdl=True
+    )
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int]:
@@ -51,7 +52,7 @@ def _strides(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _descriptors(
-    q: torch.Tensor, own: torch.Tensor, rope: torch.Tensor | None, v: torch.Tensor, config: HopperConfig
+    q: torch.Tensor, own: torch.Tensor, rope: torch.Tensor | None, v: torch.Tensor, config: HopperPrefillConfig
 ) -> tuple[TensorDescriptor | None, ...]:
     def by_head(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
         (tokens, heads, width), (token_stride, head_stride) = tensor.shape, _strides(tensor)

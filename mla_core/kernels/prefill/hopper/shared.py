@@ -7,17 +7,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mla_core.kernels.prefill.schedule import Tile
+from mla_core.kernels.prefill.schedule import QueryTile
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.ring import Turn
 
 ROWS = gl.constexpr(128)
 HALF = gl.constexpr(64)
 STAGES = gl.constexpr(2)
-FIELDS = gl.constexpr(len(Tile._fields))
+FIELDS = gl.constexpr(len(QueryTile._fields))
 
 
-class HopperConfig(NamedTuple):
+class HopperPrefillConfig(NamedTuple):
     keys: int  # For each step of the loop; divides `ROWS`.
     block_width: int  # Queries and keys are cut into blocks of this many columns.
     blocks: int
@@ -36,7 +36,7 @@ class Shared(NamedTuple):
     q: Channel
     k: Channel
     v: Channel
-    mail: gl.shared_memory_descriptor  # The `Tile` that goes with each half's queries.
+    tile_queue: gl.shared_memory_descriptor  # The `QueryTile` that goes with each half's queries.
 
 
 @gluon.jit

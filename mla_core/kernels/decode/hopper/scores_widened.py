@@ -1,0 +1,91 @@
+"""`query @ keys.T` for a 16-bit query and an FP8 tile, as a float16 product.
+
+An FP8 wgmma aligns all of its terms to the largest and keeps 14 bits, so one outlier channel would wipe out the rest
+of a score. A float16 one keeps 25. Only a wgmma's A side can come from registers, where the keys are widened, so the
+product is transposed: it costs only the rows that there are, and the scores are turned round in shared memory.
+
+Four bytes of a key arrive in one register and widen into two. So the first two of every four columns make one
+matrix and the last two another, and `query.convert_query` deals the query's columns in the same way.
+"""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from mla_core.kernels.common.pieces import TILE
+from mla_core.kernels.decode.hopper.shared import (
+    PAIRS,
+    ROPE,
+    ROWS,
+    HopperDecodeConfig,
+    QueryTiles,
+    Tiles,
+    as_strips,
+    scales_of,
+)
+from mla_core.kernels.sm90 import ring
+from mla_core.kernels.sm90.compat import reinterpret, sync_partition
+from mla_core.kernels.sm90.ring import Turn
+
+
+@gluon.jit
+def multiply(
+    q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
+) -> gl.tensor:
+    """As `scores.multiply`. A strip that has scales of its own is summed apart, and scaled in float32."""
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.rows, 16])
+    scores = gl.zeros([TILE, config.rows], gl.float32, SUMS)
+    for side in gl.static_range(2):
+        queries = reinterpret(q[side], gl.float16, [4, config.rows, PAIRS], q[side].layout)
+        ring.wait_ready(tiles[side].filled, turn)
+        for strip in gl.static_range(2):
+            keys = as_strips(tiles[side], turn).index(strip)
+            query = queries.index(zero + strip), queries.index(zero + 2 + strip)
+            if config.packed:
+                sums = warpgroup_mma_wait(0, deps=[_start(keys, query, gl.zeros_like(scores), False, config.widen)])
+                scores += sums * scales_of(tiles[side], turn, strip, gl.SliceLayout(1, SUMS))[:, None]
+            else:
+                scores = _start(keys, query, scores, side + strip > 0, config.widen)
+
+    ropes = tiles.ropes.index(turn.stage)
+    if config.packed:  # Its rope part is bfloat16.
+        fence_async_shared()
+        scores = warpgroup_mma(ropes, q.rope.index(zero).permute((1, 0)), scores, is_async=True)
+    else:
+        ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
+        scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True, config.widen)
+    return _turn_round(warpgroup_mma_wait(0, deps=[scores]), SCORES)
+
+
+@gluon.jit
+def _start(
+    keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr, STEP: gl.constexpr
+) -> gl.tensor:
+    """Starts `keys @ query.T`, `STEP` pairs of bytes at a time. One step's products run while the next is widened."""
+    WIDTH: gl.constexpr = keys.shape[1]
+    for first in gl.static_range(0, WIDTH, STEP):
+        widened = _widen(keys.slice(first, STEP, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2)))
+        for part in gl.static_range(2):
+            columns = query[part].slice(first, STEP, 1).permute((1, 0))
+            sums = warpgroup_mma(widened[part], columns, sums, use_acc=ADD or first + part > 0, is_async=True)
+        sums = warpgroup_mma_wait(2, deps=[sums])
+    return sums
+
+
+@gluon.jit
+def _widen(pairs: gl.tensor) -> gl.tuple:
+    return gl.inline_asm_elementwise(
+        "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }",
+        "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _turn_round(scores: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    """From `[keys, rows]` to `[64, keys]`. The rows that are not written hold junk, which nobody reads."""
+    turned = gl.allocate_shared_memory(gl.float32, [ROWS, TILE], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+    turned.slice(0, scores.shape[1]).store(scores.permute((1, 0)))
+    sync_partition()  # Also because the probabilities may overwrite the rope tile, which every warp reads.
+    return turned.load(SCORES)
