@@ -10,6 +10,9 @@ import transformers
 
 STEP_TOKENS = 192
 """The budget of tokens for one step that the prompts are made for."""
+LONG_STEP_TOKENS = 896
+"""So many new tokens over a short prefix are expanded from 16 heads up, by the rule of `decode_is_cheaper`."""
+LONG_CONTEXT = 1280
 NEW_TOKENS = 16
 TOP_TOKENS = 16
 
@@ -44,9 +47,15 @@ def batches(vocabulary: int) -> list[list[list[int]]]:
     return [[short, long, almost_a_page, medium], [long[:280] + few, long[:140] + many]]
 
 
+def long_prompt(vocabulary: int) -> list[int]:
+    """To be sent after `batches`, whose longest prompt it continues by a step of `LONG_STEP_TOKENS` and a little."""
+    prefix = batches(vocabulary)[0][1][:256]
+    return prefix + random.Random(1).choices(range(2, vocabulary), k=LONG_STEP_TOKENS + 8)
+
+
 def load_reference(model: Path | str) -> Any:
     transformers.logging.set_verbosity_error()  # It would list the draft layer and the scales, which it ignores.
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
 
 
 def compare(reference: Any, completions: Sequence[Completion]) -> Agreement:

@@ -52,7 +52,7 @@ def write_adapter(model, path, seed):
 
 
 def run(engine, folder):
-    """The completions of each adapter and of none, and how many steps expanded a prefill in a batch without adapters."""
+    """The completions of each adapter and of none, and how many steps without an adapter expanded a prefill."""
     from vllm.lora.request import LoRARequest
 
     sparse = engine.checkpoint == "v3.2"
