@@ -12,17 +12,20 @@ INSTALLED := $(VENV)/.installed
 # The one made here lacks SGLang's GPU libraries: on a GPU, name your own with OWN_SGLANG=FOLDER.
 SGLANG_VENV := $(or $(OWN_SGLANG),$(VENV)/sglang)
 # lm-evaluation-harness only talks to a server, so it stays out of both.
-HARNESS := $(abspath $(VENV))/harness/bin/lm_eval
-WITH_HARNESS := PATH="$$PATH:$(dir $(HARNESS))"
+HARNESS := $(VENV)/harness/.installed
+WITH_HARNESS := PATH="$$PATH:$(abspath $(VENV))/harness/bin"
 NEWEST := $(VENV)-newest
+# Triton keeps compiled kernels in ~/.triton/cache, which makes the compile matrix ten times as quick after its first
+# run. For AMD, their keys hold Triton's own path, so the matrix's Tritons live where every clone finds the same ones.
+TRITONS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mla-core
 
 # Every engine process imports vLLM, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-sglang test-install test-slow test-compile test-gate test-gate-vllm test-gate-sglang
 .PHONY: smoke smoke-core smoke-vllm smoke-sglang full-vllm full-sglang newest-vllm newest-sglang
-.PHONY: require-gpu require-gpu-sglang lint lint-workflows bench-vllm bench-sglang clean
-.PRECIOUS: $(VENV)/triton-%
+.PHONY: test-vllm-previous require-gpu require-gpu-sglang lint lint-workflows bench-vllm bench-sglang clean
+.PRECIOUS: $(TRITONS)/triton-%
 
 demo: $(INSTALLED)
 	$(BIN)/python -m ci.demo $(if $(MODEL),"$(MODEL)")
@@ -33,6 +36,10 @@ test: $(INSTALLED)
 # These start their engines side by side themselves.
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -m slow tests/vllm_plugin
+
+# One engine on the release before the tested one. Both pin the same torch, so only vLLM's own files differ.
+test-vllm-previous: $(INSTALLED) $(VENV)/vllm-0.35
+	PYTHONPATH=$(abspath $(VENV)/vllm-0.35) $(BIN)/pytest -m slow tests/vllm_plugin/test_engines.py -k fp8-query
 
 test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest -m slow tests/sglang_plugin
@@ -46,8 +53,8 @@ test-compile:
 	COMPILE_PART=2/3 $(MAKE) compile-3.8
 	COMPILE_PART=3/3 $(MAKE) compile-3.9
 
-compile-%: $(INSTALLED) $(VENV)/triton-%
-	PYTHONPATH=$(abspath $(VENV)/triton-$*) $(PYTEST) tests/kernels/test_compile.py
+compile-%: $(INSTALLED) $(TRITONS)/triton-%
+	PYTHONPATH=$(TRITONS)/triton-$* $(PYTEST) tests/kernels/test_compile.py
 
 test-gate: test-gate-vllm test-gate-sglang
 
@@ -110,11 +117,13 @@ bench-sglang:
 	$(PYTHON) -m ci.engines.sglang.throughput
 
 clean:
-	rm -rf $(VENV) $(NEWEST)
+	rm -rf $(VENV) $(NEWEST) $(TRITONS)/triton-*
 
+# A recipe that several targets need ends with `touch $@`, by which .ci/run knows to make it under a lock.
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
+	@touch $@
 
 $(INSTALLED): pyproject.toml ci/engines/vllm/cpu/pyproject.toml | $(BIN)/uv
 	@echo "Installing vLLM and its dependencies into $(VENV) (about 9 GB)"
@@ -135,12 +144,17 @@ $(OWN_SGLANG)/.installed: pyproject.toml | $(BIN)/uv
 endif
 
 $(HARNESS): | $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VENV)/harness
-	$(BIN)/uv pip install --quiet --python $(@D)/python "lm-eval[api]==0.4.*"
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python "lm-eval[api]==0.4.*"
+	@touch $@
 
 $(VENV)/actionlint: | $(BIN)/uv
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge actionlint shellcheck
 
-$(VENV)/triton-%: | $(BIN)/uv
+$(VENV)/vllm-%: | $(BIN)/uv
+	$(INSTALL) --no-deps --target $@.partial "vllm==$*.*"
+	mv $@.partial $@
+
+$(TRITONS)/triton-%: | $(BIN)/uv
 	$(INSTALL) --no-deps --target $@.partial "triton==$*.*"
 	mv $@.partial $@

@@ -28,6 +28,7 @@ jobs:
           - test-slow
           - test-install
           - test-engines
+          - test-vllm-previous
           - test-sglang
           - test-gate
           - smoke
@@ -43,6 +44,12 @@ jobs:
           python-version: "3.11"
       - if: matrix.target == 'lint-workflows'
         uses: mamba-org/setup-micromamba@v2
+      - if: startsWith(matrix.target, 'compile-')
+        uses: actions/cache@v4
+        with:
+          path: ~/.triton/cache
+          key: ${{ matrix.target }}-${{ hashFiles('mla_core/**/*.py') }}
+          restore-keys: ${{ matrix.target }}-
       - run: make --keep-going "$TARGET"
         env:
           TARGET: ${{ matrix.target }}

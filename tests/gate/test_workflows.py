@@ -54,6 +54,6 @@ def test_every_target_exists():
 
 
 def test_a_pull_request_gets_all_that_ci_run_does():
-    local = " ".join(re.findall(r"(?m)^ *make (?:--jobs 2 --output-sync )?(.*)", (ROOT / ".ci" / "run").read_text()))
-    assert "smoke" in local.split()
-    assert commands(local.split()) == commands(targets(WORKFLOWS["checks"]["jobs"]["check"]))
+    local = re.search(r"STAGES=\((.*?)\)", (ROOT / ".ci" / "run").read_text(), re.DOTALL)[1].split()
+    assert "test" in local  # The README's command.
+    assert commands(local) == commands(targets(WORKFLOWS["checks"]["jobs"]["check"]))
