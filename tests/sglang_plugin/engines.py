@@ -20,7 +20,9 @@ TWO_ATTENTION_RANKS = {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
-KIMI = {"disable_radix_cache": True, "trust_remote_code": True}
+OFFLOAD = {"cpu_offload_gb": 1}  # More than the model has.
+KIMI = {"trust_remote_code": True, "max_mamba_cache_size": 64}
+NO_OVERLAP = {"disable_overlap_schedule": True}
 # The interpreter would take minutes over these prompts. On a CPU, only the server's test runs the kernels.
 REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch"}
 SEGMENTED, SHUFFLED = REFERENCE | {"MLA_CACHE_LAYOUT": " Segmented "}, REFERENCE | {"MLA_CACHE_LAYOUT": "shuffled"}
@@ -41,12 +43,16 @@ ENGINES = {
     "shuffled-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 16}, SHUFFLED),
     "deterministic": Engine("mtp", {"enable_deterministic_inference": True}, REFERENCE),
     "disaggregated": Engine("deepseek", EAGER_PREFILL | {"disaggregation_mode": "decode"}, REFERENCE),
-    "shuffled-fp8": Engine("scales", FP8 | EAGER_PREFILL | {"page_size": 32, "dtype": "bfloat16"}, SHUFFLED),
+    "shuffled-fp8": Engine("scales", FP8 | EAGER_PREFILL | OFFLOAD | {"page_size": 32, "dtype": "bfloat16"}, SHUFFLED),
     "fp8-query": Engine("deepseek", FP8 | EAGER_PREFILL | {"page_size": 1}, REFERENCE | {"MLA_FP8_QUERY": "ON"}),
+    "fp8-weights": Engine("fp8-weights", OFFLOAD),
+    "int8-weights": Engine("int8-weights", EAGER_PREFILL | {"dtype": "bfloat16"}, REFERENCE),
     "other-prefill": Engine("deepseek", EAGER_PREFILL | {"prefill_attention_backend": "triton"}, REFERENCE, brief=True),
     "host-cache": Engine("deepseek", EAGER_PREFILL | HOST_CACHE),
     "kimi": Engine("kimi", KIMI, SEGMENTED),
-    "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | {"language_model_only": True}, REFERENCE),
+    "kimi-no-overlap": Engine("kimi", KIMI | NO_OVERLAP),
+    "kimi-no-buffer": Engine("kimi", KIMI | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer"}, REFERENCE),
+    "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | NO_OVERLAP | {"language_model_only": True}, REFERENCE),
     "kimi-k25": Engine("deepseek-k25", EAGER_PREFILL | {"enable_multimodal": False}, SHUFFLED),
     "two-ranks": Engine("12-heads", {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": 3}, SEGMENTED),
     "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
@@ -104,6 +110,9 @@ def drive(engine, model, folder, options, both_up=None):
         if "enable_hierarchical_cache" in engine.options:  # Pushes the first batch out of the device's cache.
             for token in range(2, 6):
                 llm.generate(**sglang_engine.request([[token] * 400], 1))
+        if "max_mamba_cache_size" in engine.options:  # A recurrent state is sure to be saved only near a turn's end.
+            turns = [completions[1], completions[3]]
+            second = [c.prompt + c.tokens + more for c, more in zip(turns, (first[0], second[1][140:]), strict=True)]
         for prompt in second:  # One at a time, since a batch takes one path.
             generate([prompt])
 

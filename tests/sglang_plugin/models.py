@@ -1,5 +1,6 @@
 """The shared checkpoints, with what SGLang wants otherwise than vLLM."""
 
+import functools
 import json
 import re
 from unittest import mock
@@ -23,6 +24,11 @@ DRAFT_SIZES = {
 }
 SMALL_TOWER = {"num_hidden_layers": 1, "vt_hidden_size": 1152, "text_hidden_size": 256}
 FP8_KEYS = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+
+BLOCK = 128
+BYTES = {"fp8-weights": torch.float8_e4m3fn, "int8-weights": torch.int8}
+QUANTISED = ("kv_b_proj", "o_proj")
+UNQUANTISED = ["fused_qkv_a_proj_with_mqa", "q_b_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def edit(path, change_weights=dict, **config):
@@ -58,6 +64,38 @@ def with_scale_names(weights):
 def scales(path):
     scheme = {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": FP8_KEYS}
     return edit(checkpoints.deepseek(path, scales=True), with_scale_names, quantization_config=scheme)
+
+
+def quantise(matrix, rows, dtype):
+    """The matrix in bytes, a scale for each block of `rows` x `BLOCK`, and the values that these stand for."""
+    most = 127 if dtype == torch.int8 else 448
+    blocks = matrix.float().unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, rows))
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / most
+    stored = ((blocks / scales).round() if dtype == torch.int8 else blocks / scales).to(dtype)
+    return stored.view_as(matrix), scales.squeeze((-3, -1)), (stored.float() * scales).view_as(matrix)
+
+
+def quantised(path, dtype):
+    """Block scales, as DeepSeek publishes its weights. Only two matrices have them, so that rounding hides no fault."""
+
+    def in_blocks(weights):
+        for name in [name for name in weights if name.split(".")[-2] in QUANTISED]:
+            weights[name], weights[f"{name}_scale_inv"], _ = quantise(weights[name], BLOCK, dtype)
+        return weights
+
+    method = "blockwise_int8" if dtype == torch.int8 else "fp8"
+    scheme = {"activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK], "ignored_layers": UNQUANTISED}
+    return edit(checkpoints.deepseek(path), in_blocks, quantization_config={"quant_method": method, **scheme})
+
+
+def with_rounding(reference, dtype, inputs=False):
+    """The transformers model with the values of `quantised`. With `inputs`, it rounds those too, as SGLang does."""
+    for name, module in reference.named_modules():
+        if name.endswith(QUANTISED):
+            module.weight.data = quantise(module.weight.data, BLOCK, dtype)[2]
+            if inputs:
+                module.register_forward_pre_hook(lambda _, arguments: quantise(arguments[0], 1, dtype)[2])
+    return reference
 
 
 def glm(path):
@@ -97,6 +135,7 @@ CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
     "mtp": mtp,
     "scales": scales,
+    **{name: functools.partial(quantised, dtype=dtype) for name, dtype in BYTES.items()},
     "12-heads": deepseek_v2,
     "glm": glm,
     "kimi": kimi,

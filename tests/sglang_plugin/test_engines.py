@@ -13,7 +13,7 @@ from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.models import agreement
-from tests.sglang_plugin import engines
+from tests.sglang_plugin import engines, models
 from tests.sglang_plugin.engines import ENGINES
 from tests.vllm_plugin.test_engines import with_fp8_keys
 
@@ -22,6 +22,8 @@ pytestmark = pytest.mark.slow
 UNAVAILABLE = {}
 if not ON_GPU:
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
+    UNAVAILABLE["fp8-weights"] = "SGLang's FP8 matrix products and its offloading need CUDA"
+    UNAVAILABLE["kimi-no-overlap"] = "a CPU never overlaps, so this is the engine called kimi"
 if torch.cuda.device_count() == 1:
     UNAVAILABLE |= dict.fromkeys(
         ("two-ranks", "idle-rank-mtp", "idle-rank-tree", "two-stages"), "needs two GPUs, or none"
@@ -35,7 +37,8 @@ def each(*names):
 
 def unscaled(name):
     """The checkpoint of the same model that transformers and the stock backend can both run."""
-    return ENGINES[name].checkpoint.replace("scales", "deepseek").removesuffix("-k3").removesuffix("-k25")
+    own = ENGINES[name].checkpoint
+    return "deepseek" if own in ("scales", *models.BYTES) else own.removesuffix("-k3").removesuffix("-k25")
 
 
 @pytest.fixture(scope="module")
@@ -57,17 +60,24 @@ def outcome(request, checkpoint, tmp_path_factory):
 
 @each(*ENGINES)
 def test_answers_agree_with_transformers(name, outcome, checkpoint):
-    """The bound is 1.5 times what rounding alone costs: in the stock backend, and in transformers with FP8 latents."""
+    """The bound is 1.5 times what rounding alone costs: in the stock backend, and in transformers with 8 bits."""
     completions, options = outcome(name).completions, ENGINES[name].options
-    reference = agreement.load_reference(checkpoint(unscaled(name)))
+    load = functools.partial(agreement.load_reference, checkpoint(unscaled(name)))
+    weight_dtype = models.BYTES.get(ENGINES[name].checkpoint)
+    reference = models.with_rounding(load(), weight_dtype) if weight_dtype else load()
     ours = agreement.compare(reference, completions)
     print(f"{name}: {ours}")
     rounding = []
     if ON_GPU:
-        rounding.append(agreement.compare(reference, outcome(unscaled(name)).completions))
-    if "kv_cache_dtype" in options:
-        rounded = with_fp8_keys(agreement.load_reference(checkpoint(unscaled(name))))
+        rounding.append(agreement.compare(load(), outcome(unscaled(name)).completions))
+    if (
+        weight_dtype
+    ):  # SGLang's kernels round these matrices' inputs too. On a CPU, the 16-bit model is all that rounds.
+        rounded = models.with_rounding(load(), weight_dtype, inputs=ON_GPU)
+        rounded = rounded if ON_GPU else rounded.bfloat16()
         rounding.append(agreement.compare(reference, agreement.replay(rounded, completions)))
+    if "kv_cache_dtype" in options:
+        rounding.append(agreement.compare(reference, agreement.replay(with_fp8_keys(load()), completions)))
     if rounding:
         print(f"{name}, rounding alone: {'; '.join(map(str, rounding))}")
         allowed = 1.5 * math.hypot(*(part.gap for part in rounding))
@@ -102,11 +112,15 @@ EVENTS = {
     "idle-rank-tree": {"segmented pages of 2", "moved keys", "mode IDLE", *TREE_PATHS},
     "deterministic": {"invariant plan", "absorbed decode", "absorbed prefill", "absorbed extend"},
     "disaggregated": {"sent pages", *ALL_PATHS},
-    "shuffled-fp8": {"shuffled pages of 32", "scaled FP8 cache", *ALL_PATHS},
+    "shuffled-fp8": {"shuffled pages of 32", "scaled FP8 cache", "16-bit query", *["offloaded"] * ON_GPU, *ALL_PATHS},
+    "fp8-weights": {"kv_b_proj in torch.float8_e4m3fn", "offloaded", *ALL_PATHS},
+    "int8-weights": {"kv_b_proj in torch.int8", *ALL_PATHS},
     "fp8-query": {"plain pages of 1", "FP8 cache", "FP8 query", *ALL_PATHS},
     "other-prefill": {"absorbed decode"},
     "host-cache": ALL_PATHS,
     "kimi": {"segmented pages of 64", "6 heads", "rows refused", *ALL_PATHS},
+    "kimi-no-overlap": {"plain pages of 64", *ALL_PATHS},
+    "kimi-no-buffer": {"plain pages of 1", *ALL_PATHS},
     "kimi-k3": {"plain pages of 64", "6 heads", *ALL_PATHS},
     "kimi-k25": {"shuffled pages of 64", "16 heads", *ALL_PATHS},
     "two-ranks": {"segmented pages of 3", "6 heads", "padded expansion", *ALL_PATHS},
@@ -118,9 +132,10 @@ REPLAYS = {
     "plain": {"Prefill", "Decode"},
     "deterministic": {"Prefill", "Decode"},
     "segmented-mtp": {"Prefill", *DRAFTING},
+    "fp8-weights": {"Prefill", "Decode"},
     "plain-tree": DRAFTING,
     "shuffled-tree": DRAFTING,
-} | {name: {"Decode"} for name in ("shuffled-fp8", "fp8-query", "other-prefill", "host-cache", "kimi", "kimi-k3")}
+} | {name: {"Decode"} for name in ("shuffled-fp8", "fp8-query", "other-prefill", "host-cache", "kimi")}
 
 
 @each(*ENGINES)
@@ -139,6 +154,19 @@ def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):
 @each("plain", "segmented-mtp", "shuffled-fp8", "fp8-query", "host-cache", "two-ranks", "idle-rank-mtp", "two-stages")
 def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
+
+
+@each(*models.BYTES)
+def test_a_quantised_up_projection_expands_a_cached_prefix(name, outcome):
+    """The last prompt adds 150 tokens to a cached prefix, so its answer is among those that agree with transformers."""
+    assert outcome(name).completions[-1].cached_tokens >= 96
+    assert "expanded extend" in outcome(name).events
+
+
+@each("kimi", "kimi-no-overlap", "kimi-no-buffer", "kimi-k3")
+def test_a_hybrid_model_takes_a_prefix_from_the_cache(name, outcome):
+    assert [completion.cached_tokens >= 128 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
+    assert ("overlap scheduler" in outcome(name).events) == (ON_GPU and name == "kimi")
 
 
 @each("host-cache")

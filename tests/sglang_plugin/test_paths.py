@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import mla_core as mla
 
@@ -25,3 +26,18 @@ def test_only_batches_with_many_queries_to_a_key_are_expanded(batch, heads):
     news, prefixes, expanded = BATCHES[batch]
     backend = SimpleNamespace(spec=mla.CacheSpec(), heads=heads, head_dims=(128, 128), deterministic=False)
     assert metadata.should_expand(backend, news, prefixes) == expanded
+
+
+def test_an_idle_ranks_made_up_request_fits_its_row_of_the_table(monkeypatch):
+    """Under DP attention it is as long as the other ranks' step. The core would give NaN for a length past the row."""
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+    monkeypatch.setenv("MLA_KERNELS", "torch")
+    monkeypatch.setenv("MLA_CHECK", "1")
+    pool, lens = SimpleNamespace(req_to_token=torch.zeros(5, 128, dtype=torch.int32)), torch.tensor([300])
+    batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, req_pool_indices=torch.tensor([0]), seq_lens=lens)
+    vars(batch).update(extend_seq_lens=lens, extend_seq_lens_cpu=[300], extend_prefix_lens_cpu=[0])
+    spec = mla.CacheSpec(dtype=torch.float32)
+    [keys] = metadata.Metadata(SimpleNamespace(spec=spec, req_to_token_pool=pool), batch).parts
+    step = mla.MetadataBuilder(spec, 1, 1, 300, "cpu").build(**keys._asdict())
+    assert not mla.decode(torch.ones(300, 1, spec.width), mla.KVCache.allocate(spec, 1, "cpu"), step, scale=1).any()

@@ -10,13 +10,14 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.sglang import engine as sglang_engine
-from tests.sglang_plugin.engines import FP8, MTP, TREE
+from tests.sglang_plugin.engines import FP8, KIMI, MTP, NO_OVERLAP, TREE
 
 pytestmark = pytest.mark.slow
 
 SEGMENTED = {"MLA_CACHE_LAYOUT": "segmented"}
 SHUFFLED = {"MLA_CACHE_LAYOUT": "shuffled"}
 INDEXER = {"index_topk": 64, "index_head_dim": 128}
+COMPRESSED = INDEXER | {"head_dim": 512, "sliding_window": 128, "compress_ratios": [4, 128]}
 
 
 def model(architecture, **config):
@@ -43,6 +44,7 @@ ARGUMENTS = {
     "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
     "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
     "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: choose another"),
+    "DeepSeek-V4": ({}, model("DeepseekV4ForCausalLM", **COMPRESSED), "sliding window and a compressed cache"),
     "sparse": ({}, model("DeepseekV32ForCausalLM", **INDEXER), "sparse attention, whose indexer is part of SGLang's"),
     "sparse GLM": (
         {},
@@ -54,12 +56,28 @@ ARGUMENTS = {
     "context parallel": unsupported("dcp_size", 2, tp_size=2),
     "disaggregation": (SEGMENTED, {"disaggregation_mode": "decode"}, "--disaggregation-mode expects plain pages"),
     "LoRA": unsupported("enable_lora", max_lora_rank=8, lora_target_modules=["all"]),
+    "LoRA by its paths alone": unsupported("lora_paths", ["adapter"]),
+    "Ray": unsupported("use_ray"),
     "compiled": unsupported("enable_torch_compile"),
 }
 
 LOADED = {
     "cache format": ({"kv_cache_dtype": "fp8_e5m2"}, "is not supported: use --kv-cache-dtype auto or fp8_e4m3"),
     "FP8 beside another prefill": (FP8 | {"prefill_attention_backend": "triton"}, "drop --prefill-attention-backend"),
+}
+
+
+# Kimi-Linear's variables and options, then the page size and the radix cache's strategy that they lead to.
+HYBRID = {
+    "defaults": ({}, {"disable_overlap_schedule": False}, 64, "extra_buffer"),
+    "no overlap": ({}, NO_OVERLAP, 64, "extra_buffer"),
+    "the variable": ({"MLA_PAGE_SIZE": "16"}, NO_OVERLAP, 16, "extra_buffer"),
+    "no pages": ({"MLA_PAGE_SIZE": "1"}, NO_OVERLAP, 1, "no_buffer"),
+    "no buffer": ({}, NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer"}, 1, "no_buffer"),
+    "replayed states": ({}, NO_OVERLAP | {"enable_linear_replayssm": True}, 1, "no_buffer"),
+    "another recurrent backend": ({}, {"linear_attn_backend": "cutedsl"}, 1, "no_buffer"),
+    "states saved off the pages": ({}, {"mamba_track_interval": 96}, 32, "extra_buffer"),
+    "no radix cache": ({}, {"disable_radix_cache": True, "linear_attn_backend": "cutedsl"}, 64, "auto"),
 }
 
 
@@ -93,6 +111,20 @@ def messages(checkpoint, tmp_path_factory):
 def test_arguments_are_refused(case, messages):
     assert messages[case].startswith("ValueError")
     assert ARGUMENTS[case][2] in messages[case]
+
+
+def pages_and_strategies(path):
+    chosen = {}
+    for case, (variables, options, *_) in HYBRID.items():
+        with mock.patch.dict(os.environ, variables):
+            args = resolve(path, **KIMI | options)
+        chosen[case] = args["page_size"], args["mamba_radix_cache_strategy"]
+    return chosen
+
+
+def test_a_hybrid_models_page_size_suits_its_radix_cache(checkpoint, tmp_path):
+    chosen = sglang_engine.run(pages_and_strategies, checkpoint("kimi"), log=tmp_path / "log")
+    assert chosen == {case: row[2:] for case, row in HYBRID.items()}
 
 
 @pytest.mark.parametrize("case", LOADED)

@@ -50,6 +50,7 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
         watch(attention.Backend, "forward_decode", _alignment)
         watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
         watch(attention.Backend, "prepare_prefill_qkv", _padding)
+        watch(attention.Backend, "_warm_up", _weights)
         watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
         watch(attention.Backend, "cache", _settings)
         watch(attention.Backend, "cache", _row_access)
@@ -87,6 +88,12 @@ def _path(name: str, backend: Any) -> list[str]:
 
 def _padding(backend: Any, q: Any, **options: Any) -> list[str]:
     return ["padded expansion"] * (len(q) > sum(backend.forward_metadata.host_lens[0]))
+
+
+def _weights(backend: Any, *args: Any) -> list[str]:
+    layer = backend.layers[0]
+    offloaded = layer.o_proj.weight.device != layer.kv_b_proj.weight.device  # SGLang never offloads the latter.
+    return [f"kv_b_proj in {layer.kv_b_proj.weight.dtype}", *["offloaded"] * offloaded]
 
 
 def _builder_options(*args: Any, batch_invariant: bool = False) -> list[str]:
@@ -128,5 +135,5 @@ def _settings(backend: Any, layer: Any) -> list[str]:
         f"{spec.layout} pages of {spec.page_size}",
         f"{backend.heads} heads",
         *["scaled FP8 cache" if scaled else "FP8 cache"] * spec.is_fp8,
-        *["FP8 query"] * (backend.q_scale is not None),
+        "16-bit query" if backend.q_scale is None else "FP8 query",
     ]

@@ -13,10 +13,9 @@ SGLANG_VERSION = "1.0.1"
 
 # Steps in which SGLang settles its arguments, and the function of `arguments` that runs around each.
 ARGUMENT_STEPS = {
-    "handle_model_specific_adjustments": "check_model",
-    "disable_prefill_cuda_graph_for_deepseek_trtllm_mla": "choose_page_size",  # Other backends have chosen theirs.
+    "handle_model_specific_adjustments": "choose_page_size",  # The first step that reads it.
     "handle_speculative_decoding": "allow_paged_trees",
-    "validate_deepep_v2_dispatch_token_budget": "check_options",  # The last step that takes a hook.
+    "validate_training_free_loop": "check_options",  # The last step.
 }
 
 
@@ -72,8 +71,8 @@ def _check_version() -> None:
 def _warn_if_untested() -> None:
     if _version() != SGLANG_VERSION:
         logging.getLogger(__name__).warning(
-            f"{NAME} was tested with SGLang {SGLANG_VERSION}, and this is {_version()}: check its answers with "
-            "`python ci/accuracy.py --engine sglang --suite smoke`"
+            f"{NAME} was tested with SGLang {SGLANG_VERSION}, and this is {_version()}: compare its answers with "
+            "another backend's. `mla-core check` tests the kernels alone"
         )
 
 

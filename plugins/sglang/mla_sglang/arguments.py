@@ -1,12 +1,15 @@
 """The default page size, and what stops start-up. Each refusal gives the reason and the way out."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.mamba_hook import _platform_supports_mamba_cache_extra_buffer
 from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of, resolved_view
-from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa
+from sglang.srt.arg_groups.overrides import declare_resolution, supports_mamba_cache_extra_buffer
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import AttentionArch, is_deepseek_dsa, uses_compressed_kv_attention
 from sglang.srt.environ import envs
 
 from mla_core import settings
@@ -49,25 +52,37 @@ UNSUPPORTED = {
     "enable_unified_cache_external_linker": False,
     "enable_unified_memory": False,
     "kv_canary": "none",
+    "lora_paths": [],  # It turns LoRA on after the last step.
     "prefill_only_disable_kv_cache": False,
     "speculative_adaptive": False,
     "speculative_draft_window_size": None,
     "training_free_loop": None,
+    "use_ray": False,  # Its workers load no plugin.
 }
 
 
-def check_model(args: Any, step: Callable) -> None:
-    refuse(model_refusals(model_config_of(args)))
-    step(args)
-
-
 def choose_page_size(args: Any, step: Callable) -> None:
-    flag, variable = resolved_view(args).page_size, settings.page_size()
-    if flag is None:
-        declare_resolution(args, NAME, page_size=variable or DEFAULT_PAGE_SIZE)
-    elif variable and variable != flag:
-        refuse([f"MLA_PAGE_SIZE is {variable}, but --page-size is {flag}: give only one of them"])
+    """Sets the page size as --page-size would, so that all that SGLang derives from it follows."""
+    view, model, variable = resolved_view(args), model_config_of(args), settings.page_size()
+    refuse(model_refusals(model))  # Before this step, which gives some models a backend of their own.
+    if view.page_size is None:
+        declare_resolution(args, NAME, page_size=variable or _default_page_size(view, model))
+    elif variable and variable != view.page_size:
+        refuse([f"MLA_PAGE_SIZE is {variable}, but --page-size is {view.page_size}: give only one of them"])
     step(args)
+
+
+def _default_page_size(view: Any, model: Any) -> int:
+    """A hybrid model's radix cache takes pages only if it can save the recurrent state at their ends."""
+    if view.disable_radix_cache or mambaish_config(model) is None:
+        return DEFAULT_PAGE_SIZE
+    saves_states = (
+        view.mamba_radix_cache_strategy != "no_buffer"
+        and not view.enable_linear_replayssm
+        and supports_mamba_cache_extra_buffer(view, model.hf_config)
+        and _platform_supports_mamba_cache_extra_buffer()
+    )
+    return math.gcd(DEFAULT_PAGE_SIZE, view.mamba_track_interval) if saves_states else 1
 
 
 def allow_paged_trees(args: Any, step: Callable) -> None:
@@ -92,7 +107,12 @@ def refuse(reasons: Iterable[str]) -> None:
 
 def model_refusals(model: Any) -> Iterator[str]:
     name = model.hf_config.architectures[0]
-    if model.attention_arch != AttentionArch.MLA:
+    if uses_compressed_kv_attention(model.hf_config):
+        yield (
+            f"{name} attends to a sliding window and a compressed cache, in layers that only SGLang's own backend "
+            "serves: drop the flag"
+        )
+    elif model.attention_arch != AttentionArch.MLA:
         yield f"{name} does not use MLA: choose another attention backend"
     elif is_deepseek_dsa(model.hf_config):
         yield (
@@ -131,7 +151,9 @@ def _other_backends(view: Any) -> Iterator[str]:
 
 
 def _layout(view: Any) -> Iterator[str]:
-    layout = settings.cache_layout()
+    layout, variable = settings.cache_layout(), settings.page_size()
+    if variable and variable != view.page_size:
+        yield f"MLA_PAGE_SIZE is {variable}, but the prefill backend needs {view.page_size}: unset it"
     if layout == "shuffled" and view.page_size % 16:
         yield f"the page size is {view.page_size}, but the shuffled layout needs a multiple of 16"
     readers_of_rows = {

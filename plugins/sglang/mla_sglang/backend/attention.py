@@ -24,7 +24,6 @@ FP8 = torch.float8_e4m3fn
 PADDING_SLOT = 0
 # These do no more than look a position up in `cos_sin_cache`. Their subclasses may.
 TABLE_ROPES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding)
-STYLES = {True: "neox", False: "gptj"}
 # The pool's ways to reach one token, all of which take a page for plain rows.
 ROW_METHODS = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "get_cpu_copy")
 # Heads x queries x keys. Up to here, a prefill loses less on the absorbed path than it saves in launches.
@@ -50,9 +49,11 @@ class Backend(AttentionBackend):
         self.branches = drafting.speculative_eagle_topk or 1
         widths = model.kv_lora_rank, model.qk_rope_head_dim
         self.spec = mla.CacheSpec(runner.page_size, *widths, runner.kv_cache_dtype, layout)
-        # SGLang loads no scale for the query, so it is quantised only on request.
+        # No static scale is known to hold an absorbed query, so it is quantised only on request.
         self.q_scale = 1.0 if self.spec.is_fp8 and mla.settings.fp8_query() else None
         self.caches: dict[int, mla.KVCache] = {}
+        self.key_scales = {layer.layer_id: _key_scale(layer.attn_mqa, self.device) for layer in self.layers}
+        self.up_projections = {layer: functools.partial(self._up_project, layer) for layer in self.layers}
         self.builder = functools.cache(self._new_builder)  # None is ever dropped, since a graph may hold its plan.
         # Without a mask of the backend's, or for a batch that outgrows it, SGLang makes a new one at every draft.
         self.verify_mask = maybe_create_verify_mask(
@@ -76,7 +77,7 @@ class Backend(AttentionBackend):
     def _warm_up(self, dtype: torch.dtype, decode_len: int) -> None:
         layer, expands = self.layers[0], attention_backends()[0] == NAME and not self.deterministic
         choice = mla.warm_up(
-            mla.KVCache.allocate(self.spec, 1, self.device, _key_scale(layer.attn_mqa)),
+            mla.KVCache.allocate(self.spec, 1, self.device, self.key_scales[layer.layer_id]),
             self.builder(0, 64),
             dtype,
             decode_len=decode_len,
@@ -112,12 +113,15 @@ class Backend(AttentionBackend):
             self.forward_metadata = Metadata(self, batch)
 
     def cache(self, layer: Any) -> mla.KVCache:
-        """Asks the pool every time: it waits there for pages on their way from the host, and its size may change."""
+        """The layer's pages: the same object for as long as they stay where they are.
+
+        It asks the pool every time, which waits there for pages on their way from the host, and may change its size.
+        """
         rows, spec = self.token_to_kv_pool.get_key_buffer(layer.layer_id), self.spec
-        cache, pages = self.caches.get(layer.layer_id), len(rows) // spec.page_size
-        if cache is None or (cache.storage.data_ptr(), len(cache.storage)) != (rows.data_ptr(), pages):
+        cache, pages = self.caches.get(layer.layer_id), rows.shape[0] // spec.page_size
+        if cache is None or cache.storage.data_ptr() != rows.data_ptr() or cache.storage.shape[0] != pages:
             storage = rows[: pages * spec.page_size].view(pages, spec.page_size, spec.width)
-            cache = self.caches[layer.layer_id] = mla.KVCache(spec, storage, _key_scale(layer))
+            cache = self.caches[layer.layer_id] = mla.KVCache(spec, storage, self.key_scales[layer.layer_id])
         return cache
 
     def forward_decode(
@@ -136,7 +140,7 @@ class Backend(AttentionBackend):
         llama_4_scaling: None = None,
     ) -> torch.Tensor:
         """The absorbed path, in any mode. `k` and `v` are both the latent."""
-        cache, tokens = self.cache(layer), len(q)
+        cache, tokens = self.cache(layer), q.shape[0]
         slots = forward_batch.out_cache_loc[: tokens if save_kv_cache else 0]
         query = mla.update_cache(
             cache,
@@ -145,16 +149,18 @@ class Backend(AttentionBackend):
             k_rope.squeeze(1),
             q,
             q_rope,
-            rotary=None if cos_sin_cache is None else mla.Rotary(cos_sin_cache, style=STYLES[is_neox]),
+            rotary=None if cos_sin_cache is None else _table_rotary(cos_sin_cache, is_neox),
             positions=forward_batch.positions[:tokens],
             q_scale=self.q_scale,
             skip_slot=PADDING_SLOT,
         )
-        attend = functools.partial(mla.decode, query, cache, scale=layer.scaling)
-        steps = self.forward_metadata.steps(tokens)
+        steps, scale = self.forward_metadata.steps(tokens), layer.scaling
         if len(steps) == 1:
-            return attend(steps[0], out=q.new_empty(q.shape)).flatten(1)
-        outs, lses = zip(*(attend(step, out=q.new_empty(q.shape), return_lse=True) for step in steps), strict=True)
+            return mla.decode(query, cache, steps[0], scale=scale, out=q.new_empty(q.shape)).flatten(1)
+        parts = [
+            mla.decode(query, cache, step, scale=scale, out=q.new_empty(q.shape), return_lse=True) for step in steps
+        ]
+        outs, lses = zip(*parts, strict=True)
         return mla.merge(outs, lses)[0].flatten(1)
 
     def forward_extend(self, q: torch.Tensor, k: Any, v: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
@@ -175,15 +181,15 @@ class Backend(AttentionBackend):
 
         The result travels on as the values, without keys, and `forward_extend` hands it back.
         """
-
-        def up_project(latent: torch.Tensor) -> Any:
-            expanded = layer.kv_b_proj(latent)[0].view(len(latent), self.heads, -1)
-            return expanded.split(self.head_dims, -1)
-
         cache, k_rope, rotary = self.cache(layer.attn_mqa), k_pe.squeeze(1), _rotary(layer)
         slots, plan = forward_batch.out_cache_loc, self.forward_metadata.extend_plan
         mla.update_cache_(cache, slots, kv_a, k_rope, q_pe, rotary=rotary, positions=positions, skip_slot=PADDING_SLOT)
-        return q, None, mla.extend(q, kv_a, k_rope, cache, plan, up_project, scale=layer.attn_mha.scaling)
+        out = mla.extend(q, kv_a, k_rope, cache, plan, self.up_projections[layer], scale=layer.attn_mha.scaling)
+        return q, None, out
+
+    def _up_project(self, layer: Any, latent: torch.Tensor) -> Any:
+        """Each head's keys and values, by SGLang's own module, in whatever format it keeps its weights."""
+        return layer.kv_b_proj(latent)[0].view(latent.shape[0], self.heads, -1).split(self.head_dims, -1)
 
 
 class DraftSteps:
@@ -217,11 +223,21 @@ def replace_row_methods(pool: Any, move: Callable[[torch.Tensor, torch.Tensor], 
 
 def _rotary(layer: Any) -> mla.Rotary | None:
     rope = layer.rotary_emb
-    return None if rope is None else mla.Rotary(rope.cos_sin_cache, style=STYLES[rope.is_neox_style])
+    return None if rope is None else _table_rotary(rope.cos_sin_cache, rope.is_neox_style)
 
 
-def _key_scale(layer: Any) -> Any:
-    return 1.0 if layer.k_scale_float is None else layer.k_scale
+@functools.lru_cache(maxsize=4)
+def _table_rotary(cos_sin: torch.Tensor, is_neox: bool) -> mla.Rotary:
+    """A model's layers share one table, which SGLang replaces to lengthen or convert it."""
+    return mla.Rotary(cos_sin, style="neox" if is_neox else "gptj")
+
+
+def _key_scale(layer: Any, device: str) -> Any:
+    """The layer's own parameter, so that a graph follows an update of the weights."""
+    if layer.k_scale_float is None:
+        return 1.0
+    layer.k_scale.data = layer.k_scale.data.to(device)  # --cpu-offload-gb moves it to the host with the weights.
+    return layer.k_scale
 
 
 def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:

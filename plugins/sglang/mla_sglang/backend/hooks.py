@@ -1,9 +1,9 @@
 """Every change to SGLang's own code. They are made when the first backend is built, so only its users get them."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import is_in_breakable_cuda_graph
@@ -46,8 +46,12 @@ def capture_draft_extend(original: Callable, worker: Any) -> None:
 
     if not isinstance(worker.draft_extend_attn_backend, Backend):
         return original(worker)
-    with mock.patch(f"{original.__module__}.TritonAttnBackend", Backend):
+    module: Any = importlib.import_module("sglang.srt.speculative.eagle_worker_v2")
+    listed, module.TritonAttnBackend = module.TritonAttnBackend, Backend
+    try:
         return original(worker)
+    finally:
+        module.TritonAttnBackend = listed
 
 
 HOOKS: dict[str, Callable] = {

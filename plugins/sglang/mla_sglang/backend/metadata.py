@@ -33,7 +33,9 @@ class Metadata:
         if mode.is_extend_without_speculative():
             self.host_lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
             starts = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
-            self.parts = [Keys(*self._pages(rows, lens.clone()), starts, int(max(batch.extend_seq_lens_cpu)))]
+            # An idle data-parallel rank makes up one request as long as the step, which a row may not hold.
+            kv_lens = lens.clamp(max=self.slot_table.shape[1])
+            self.parts = [Keys(*self._pages(rows, kv_lens), starts, int(max(batch.extend_seq_lens_cpu)))]
         elif mode.is_target_verify():
             self.parts = [self._verify(rows, lens, batch.spec_info.draft_token_num)]
         elif backend.ahead and backend.branches > 1:
