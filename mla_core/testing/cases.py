@@ -20,8 +20,10 @@ from mla_core.reference import cache as cache_reference
 from mla_core.reference import decode as decode_reference
 from mla_core.runtime.checks import FP8
 from mla_core.testing.measures import relative_error
+from mla_core.testing.numerics import NUMERICS
 
 BOUND = 0.004
+FP8_TERM_ERROR = 2.0**-10  # FlashMLA's is 2^-11 on a constant rope channel, and so is ours.
 CACHE_SCALE, QUERY_SCALE = 0.37, 0.25
 JUNK_PAGE = 2**31 - 1
 
@@ -46,7 +48,7 @@ class DecodeCase:
     """`query_lens` is one length for all requests or one for each. `sharpness` is the spread of the scores.
 
     With `tree`, each request's new tokens form a random tree. With `shard`, the cache holds that rank's keys of the
-    same requests that the other ranks' cases hold.
+    same requests that the other ranks' cases hold. `numerics` names one of `NUMERICS`.
     """
 
     def __init__(
@@ -64,10 +66,12 @@ class DecodeCase:
         batch_invariant: bool = False,
         tree: bool = False,
         shard: mla.Shard = WHOLE,
+        numerics: str = "gaussian",
     ) -> None:
         query_lens = [query_lens] * len(kv_lens) if isinstance(query_lens, int) else query_lens
         self.spec, self.heads, self.device, self.max_query_len = spec, heads, device, max(query_lens, default=0)
         self.scale = sharpness * spec.width**-0.5
+        self._numerics = NUMERICS[numerics]
         self._random = torch.Generator(device).manual_seed(seed)
         self.kv_lens = torch.tensor(kv_lens, dtype=torch.int32, device=device)
         self.query_starts = torch.tensor([0, *itertools.accumulate(query_lens)], dtype=torch.int32, device=device)
@@ -75,7 +79,7 @@ class DecodeCase:
         self._fill_cache(kv_lens, seed)
 
         tokens, dtype = sum(query_lens), query_dtype or spec.dtype
-        real = self._normal(tokens, heads, spec.width)
+        self._numerics.queries(real := self._normal(tokens, heads, spec.width))
         self.q_scale = QUERY_SCALE if dtype == FP8 else None
         self.q = poisoned((tokens + padding_tokens, heads, spec.width), dtype, device)
         self.q[:tokens] = quantise(real, QUERY_SCALE) if dtype == FP8 else real
@@ -97,19 +101,39 @@ class DecodeCase:
         step = mla.Step(self.builder, *inputs, causal, self.tree_mask, self.shard)
         return reference_decode(self.q.float() * (self.q_scale or 1.0), self.cache, step, self.scale)
 
-    def verify(self, out: torch.Tensor, lse: torch.Tensor, causal: bool = True) -> None:
-        """Asserts the bound for each request by itself, so that a short one cannot hide behind the others."""
+    def verify(self, out: torch.Tensor, lse: torch.Tensor, causal: bool = True, invalid: Sequence[int] = ()) -> None:
+        """Asserts the bound for each request by itself, so that a short one cannot hide behind the others.
+
+        The `invalid` requests must be NaN throughout.
+        """
         want, want_lse = self.expected(causal)
-        bound = 1e-5 if self.q.dtype == torch.float32 else BOUND
+        bound = 1e-5 if self.q.dtype == torch.float32 else BOUND + self._fp8_product_error()
         for request, (begin, end) in enumerate(itertools.pairwise(self.query_starts.tolist())):
+            if request in invalid:
+                assert out[begin:end].isnan().all(), f"request {request} is invalid, but not NaN"
+                want_lse[begin:end] = torch.nan
+                continue
             error = relative_error(out[begin:end], want[begin:end])
             assert error <= bound, f"request {request} has a relative error of {error:.5f}"
         assert not out[want_lse == -torch.inf].any(), "a row that sees no key is not 0"
-        torch.testing.assert_close(lse, want_lse, atol=bound, rtol=bound / 4)
+        torch.testing.assert_close(lse, want_lse, atol=bound, rtol=bound / 4, equal_nan=bool(invalid))
+
+    def empty_output(self) -> torch.Tensor:
+        dtype = torch.bfloat16 if self.q.dtype == FP8 else self.q.dtype
+        return poisoned((len(self.q), self.heads, self.spec.value_dim), dtype, self.device)
+
+    def _fp8_product_error(self) -> float:
+        """What an outlier adds to the error of Hopper's FP8 product, which keeps 14 bits of its largest term."""
+        family = mla.choose_decode(self.spec, self.heads, device=self.device, query_dtype=self.q.dtype).family
+        if self.q.dtype != FP8 or family != "hopper" or self._numerics is NUMERICS["gaussian"]:
+            return 0.0
+        keys = torch.cat(cache_reference.read(self.cache, torch.cat(self.slots)), 1)
+        q = self.q.float().nan_to_num().flatten(0, 1) * QUERY_SCALE
+        largest = (q.abs().amax(0) * keys.abs().amax(0)).max() if len(q) and len(keys) else 0
+        return FP8_TERM_ERROR * float(largest) * self.scale
 
     def _arguments(self) -> dict[str, Any]:
-        dtype = torch.bfloat16 if self.q.dtype == FP8 else self.q.dtype
-        out = poisoned((len(self.q), self.heads, self.spec.latent_dim), dtype, self.device)
+        out = self.empty_output()
         own = {"q": self.q, "cache": self.cache, "scale": self.scale, "q_scale": self.q_scale, "out": out}
         return own | {"workspace": self.workspace.fill_(0xFF)}
 
@@ -126,7 +150,8 @@ class DecodeCase:
         self.page_table, self.slots = table[:, :-3], []
         for row, is_held, own in zip(self.page_table, held, order[:-1].split(counts), strict=False):
             row[: len(own)] = own
-            keys = self._normal(len(is_held), spec.width)[is_held]
+            self._numerics.keys(keys := self._normal(len(is_held), spec.width), self.scale)
+            keys = keys[is_held]
             position = torch.arange(len(keys), device=device)
             self.slots.append(own[position // spec.page_size] * spec.page_size + position % spec.page_size)
             cache_reference.write(self.cache, self.slots[-1], keys[:, : spec.latent_dim], keys[:, spec.latent_dim :])

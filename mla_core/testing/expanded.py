@@ -14,6 +14,7 @@ from mla_core.reference import cache as cache_reference
 from mla_core.reference import prefill as reference
 from mla_core.testing.cases import BOUND, CACHE_SCALE, JUNK_PAGE, poisoned
 from mla_core.testing.measures import relative_error
+from mla_core.testing.numerics import NUMERICS
 
 SCALE = 0.135
 BOUNDS = {torch.bfloat16: BOUND, torch.float16: BOUND / 8}
@@ -37,6 +38,7 @@ class PrefillCase(NamedTuple):
         dtype: torch.dtype = torch.bfloat16,
         pair: bool = True,
         seed: int = 0,
+        numerics: str = "gaussian",
     ) -> PrefillCase:
         """`lengths` are (queries, keys); `widths` are a head's own key, the shared rope part and the value.
 
@@ -51,6 +53,11 @@ class PrefillCase(NamedTuple):
 
         q = normal(heads, tokens + 2, nope + rope).transpose(0, 1)
         projected, k_rope = normal(keys + 3, heads, nope + value), normal(keys + 3, 16 + rope)[:, 16:]
+        NUMERICS[numerics].queries(q)
+        for own in map(slice, starts[1], starts[1][1:]):
+            whole = torch.cat([projected[own, :, :nope], k_rope[own, None].expand(-1, heads, -1)], -1)
+            NUMERICS[numerics].keys(whole, SCALE)
+            projected[own, :, :nope], k_rope[own] = whole[..., :nope], whole[:, 0, nope:]
         for spare in (q[tokens:], projected[:3], projected[keys:], k_rope[:3], k_rope[keys:]):
             spare.fill_(torch.nan)
         k_nope, v = projected.split([nope, value], -1)
@@ -82,8 +89,9 @@ class ExtendCase:
         heads: int = 2,
         widths: tuple[int, int] = (64, 64),
         seed: int = 0,
+        numerics: str = "gaussian",
     ) -> None:
-        self.spec, self.heads, self.widths = spec, heads, widths
+        self.spec, self.heads, self.widths, self._numerics = spec, heads, widths, NUMERICS[numerics]
         self.query_lens, self.prefix_lens = (list(column) for column in zip(*lengths, strict=True))
         self.projected: list[int] = []  # How many latents each call of `up_project` got.
         generator = torch.Generator(device).manual_seed(seed)
@@ -100,12 +108,19 @@ class ExtendCase:
         for row, ids, prefix in zip(self.table, pages, self.prefix_lens, strict=True):
             row[: len(ids)] = ids
             slots = (ids[:, None] * spec.page_size + torch.arange(spec.page_size, device=device)).flatten()[:prefix]
-            cache_reference.write(self.cache, slots, normal(prefix, spec.latent_dim), normal(prefix, spec.rope_dim))
+            self._shape(keys := normal(prefix, spec.width))
+            cache_reference.write(self.cache, slots, *keys.split([spec.latent_dim, spec.rope_dim], 1))
             self.slots.append(slots)
         tokens = sum(self.query_lens)
         self.q = normal(tokens, heads, widths[0] + spec.rope_dim)
-        self.latent, self.k_rope = normal(tokens, spec.width).split([spec.latent_dim, spec.rope_dim], 1)
+        self._numerics.queries(self.q[..., widths[0] :])
+        self._shape(new := normal(tokens, spec.width))
+        self.latent, self.k_rope = new.split([spec.latent_dim, spec.rope_dim], 1)
         self.weight = normal(spec.latent_dim, heads * sum(widths)) * spec.latent_dim**-0.5
+
+    def _shape(self, keys: torch.Tensor) -> None:
+        """Only the rope part, since the projection would smear a latent's channels."""
+        self._numerics.keys(keys[:, self.spec.latent_dim :], SCALE)
 
     def up_project(self, latent: torch.Tensor) -> Any:
         self.projected.append(len(latent))

@@ -43,6 +43,7 @@ FEATURES: dict[str, list[partial[None]]] = {
     "fp8-16bit-query": [
         partial(trials.decode, spec=QUANTISED, query_dtype=BF16),
         partial(trials.decode, spec=QUANTISED, query_dtype=FP16, rows=16),
+        partial(trials.decode, spec=CacheSpec(7, dtype=FP8), query_dtype=BF16, rows=32),
     ],
     "fp8-ds-mla": [
         partial(trials.decode, spec=PACKED, query_dtype=BF16),
@@ -73,6 +74,17 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.sparse, spec=PLAIN, ragged=True),
         partial(trials.sparse, spec=CacheSpec(1, dtype=FP8), rows=16),
         partial(trials.sparse, spec=PACKED, query_dtype=BF16),
+        partial(trials.sparse, spec=PACKED, query_dtype=BF16, rows=16),
+    ],
+    "sinks": [
+        partial(trials.sink, spec=CacheSpec(dtype=FP16)),
+        partial(trials.sink, spec=QUANTISED, query_dtype=BF16, rows=16),
+        partial(trials.sink, spec=PACKED, query_dtype=BF16),
+    ],
+    "out-of-range": [
+        partial(trials.out_of_range, spec=PLAIN, rows=16),
+        partial(trials.out_of_range, spec=CacheSpec(1)),
+        partial(trials.out_of_range, spec=QUANTISED, query_dtype=BF16),
     ],
     "prefill": [
         partial(trials.prefill),

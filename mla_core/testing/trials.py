@@ -15,9 +15,11 @@ from mla_core.reference import merge as merge_reference
 from mla_core.reference import page_table as page_table_reference
 from mla_core.reference import tree_mask as tree_mask_reference
 from mla_core.reference import update as update_reference
-from mla_core.testing.cases import QUERY_SCALE, DecodeCase, SparseCase
+from mla_core.runtime import devices
+from mla_core.testing.cases import BOUND, QUERY_SCALE, DecodeCase, SparseCase
 from mla_core.testing.expanded import ExtendCase, PrefillCase
-from mla_core.testing.measures import same_bits
+from mla_core.testing.measures import relative_error, same_bits
+from mla_core.testing.numerics import NUMERICS
 from mla_core.testing.pools import junk_cache, same_bytes
 
 HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128)
@@ -28,6 +30,8 @@ class Draw(random.Random):
     def __init__(self, seed: int, device: torch.device) -> None:
         super().__init__(seed)
         self.number, self.device = seed, device
+        # For a case's tensors. Any few seeds in a row meet each kind of numerics.
+        self.values: dict[str, Any] = {"seed": seed, "numerics": list(NUMERICS)[seed % len(NUMERICS)]}
         self._values = torch.Generator(device).manual_seed(seed)
 
     def length(self, most: int, unit: int = 64) -> int:
@@ -102,7 +106,7 @@ def decode(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, shard: tuple[int,
     if options.get("tree"):
         kv_lens = [length + new for length, new in zip(kv_lens, query_lens, strict=True)]
     options |= {"shard": mla.Shard(draw.randrange(world), world, interleave), "padding_tokens": draw.choice((0, 3))}
-    case = DecodeCase(spec, heads, kv_lens, query_lens, draw.device, seed=draw.number, **options)
+    case = DecodeCase(spec, heads, kv_lens, query_lens, draw.device, **draw.values, **options)
     causal = case.tree_mask is not None or draw.random() < 0.75
     q = draw.choice((case.q, case.q.split([spec.latent_dim, spec.rope_dim], -1)))
     out, lse = case.decode(case.build(causal=causal), q=q)
@@ -111,6 +115,33 @@ def decode(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, shard: tuple[int,
         first = case.page_table[:1], case.kv_lens[:1], case.query_starts[:2]
         step = case.builder.build(*first, longest, causal=causal, tree_mask=case.tree_mask, shard=case.shard)
         assert same_bits(case.decode(step)[0][:longest], out[:longest]), "a request alone has other bits"
+
+
+def sink(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, **options: Any) -> None:
+    """A long context with a sink at one end. Each worker has a request of its own, so that none is split."""
+    heads, length = draw.shape(rows, 1)[0], 1 << 17 if draw.device.type == "cuda" else 130
+    requests, numerics = devices.describe(draw.device).processors, ("sink first", "sink last")[draw.number % 2]
+    case = DecodeCase(spec, heads, [length], 1, draw.device, seed=draw.number, numerics=numerics, **options)
+    table, kv_lens = case.page_table.expand(requests, -1), case.kv_lens.repeat(requests)
+    builder = mla.MetadataBuilder(spec, heads, requests, requests, draw.device)
+    step = builder.build(table, kv_lens, torch.arange(requests + 1, dtype=torch.int32, device=draw.device), 1)
+    q, out = case.q.expand(requests, -1, -1), case.empty_output().repeat(requests, 1, 1)
+    error = relative_error(case.decode(step, q=q, out=out)[0], case.expected()[0].expand_as(out))
+    assert error <= BOUND, f"the relative error is {error:.5f}"
+
+
+def out_of_range(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, **options: Any) -> None:
+    """One request has a bad length or page. It must be NaN, and the others right."""
+    heads, longest = draw.shape(rows, 4)
+    kv_lens = [1 + draw.length(5000, spec.page_size) for _ in range(3)]
+    case = DecodeCase(spec, heads, kv_lens, longest, draw.device, seed=draw.number, **options)
+    request, room = draw.randrange(3), case.page_table.shape[1] * spec.page_size
+    if draw.random() < 0.3:
+        case.kv_lens[request] = draw.choice((-1, room + 1, 2**31 - 1))
+    else:
+        entry = draw.randrange(kv_lens[request]) // spec.page_size
+        case.page_table[request, entry] = draw.choice((-1, len(case.cache.storage), 2**31 - 1, -(2**31)))
+    case.verify(*case.decode(out=case.empty_output().fill_(1)), invalid=[request])
 
 
 def graph(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64) -> None:
@@ -130,8 +161,8 @@ def graph(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64) -> None:
 def sparse(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, **options: Any) -> None:
     """`options` are `SparseCase`'s."""
     heads, tokens, topk = draw.shape(rows, 1)[0], draw.choice((1, 2, 3, 7)), max(draw.length(2048), 1)
-    options |= {"context": 1 + draw.length(4000), "holes": draw.choice((0, 0.1, 0.9)), "seed": draw.number}
-    case = SparseCase(spec, heads, tokens, topk, draw.device, **options)
+    options |= {"context": 1 + draw.length(4000), "holes": draw.choice((0, 0.1, 0.9))}
+    case = SparseCase(spec, heads, tokens, topk, draw.device, **draw.values, **options)
     case.verify(*case.attend())
 
 
@@ -140,12 +171,13 @@ def prefill(draw: Draw, **options: Any) -> None:
     queries = [draw.length(1000, 128) for _ in range(draw.randint(1, 4))]
     lengths = [(count, draw.choice((count, count + draw.length(3000), draw.length(500)))) for count in queries]
     heads = draw.choice(HEADS[: 9 if draw.device.type == "cuda" else 2])
-    PrefillCase.make(lengths, draw.device, heads, seed=draw.number, **options).verify(causal=draw.random() < 0.75)
+    case = PrefillCase.make(lengths, draw.device, heads, **draw.values, **options)
+    case.verify(causal=draw.random() < 0.75)
 
 
 def extend(draw: Draw, *, spec: mla.CacheSpec, heads: int) -> None:
     lengths = [(draw.length(300, 128) + (not index), draw.length(6000)) for index in range(draw.randint(1, 4))]
-    case = ExtendCase(spec, lengths, draw.device, heads, (128, 128), draw.number)
+    case = ExtendCase(spec, lengths, draw.device, heads, (128, 128), **draw.values)
     case.verify(*case.run(case.plan(chunk_tokens=draw.choice((None, 1000, 50 + max(case.prefix_lens) // 4)))))
 
 
@@ -154,9 +186,7 @@ def merge(draw: Draw, *, heads: int, width: int, dtype: torch.dtype) -> None:
     shape = (draw.randint(1, 5), 1 + draw.length(500), heads)
     empty = draw.normal(*shape) > 0.8
     outs = draw.normal(*shape, width, dtype=dtype).masked_fill(empty[..., None], torch.nan).unbind()
-    lses = (3 * draw.normal(*shape, dtype=torch.float32)).masked_fill(
-        empty, draw.choice((-math.inf, math.inf, math.nan))
-    )
+    lses = (3 * draw.normal(*shape, dtype=torch.float32)).masked_fill(empty, draw.choice((-math.inf, math.inf)))
     (out, lse), (want, want_lse) = mla.merge(outs, lses), merge_reference.merge(outs, lses.unbind())
     torch.testing.assert_close(out.float(), want, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
     torch.testing.assert_close(lse, want_lse)

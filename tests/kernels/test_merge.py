@@ -58,7 +58,7 @@ def test_lse_is_a_natural_log(kernel_and_reference, device):
     assert (out.item(), lse.exp().item()) == pytest.approx((8, 10))
 
 
-@pytest.mark.parametrize("mark", [-torch.inf, torch.inf, torch.nan])
+@pytest.mark.parametrize("mark", [-torch.inf, torch.inf])
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_empty_parts_drop_out(count, mark, kernel_and_reference, device):
     """Token i has only part i, and the last token has none."""

@@ -1,7 +1,7 @@
 """What `fp8_ds_mla`, the packed format, adds to the FP8 kernel. Its latents stay bytes in shared memory.
 
 Each *group* of 128 columns has a scale for each key, which neither product can take inside. So `scores_widened`
-sums each group apart, and here each group's values get probabilities of their own, with the scales folded in.
+rescales between groups, and here each group's values get probabilities of their own, with the scales folded in.
 """
 
 from __future__ import annotations

@@ -34,24 +34,25 @@ from mla_core.kernels.sm90.ring import Turn
 def multiply(
     q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
 ) -> gl.tensor:
-    """As `scores.multiply`. A strip that has scales of its own is summed apart, and scaled in float32."""
+    """As `scores.multiply`. Where strips have scales of their own, the sum so far is kept in units of the latest."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.rows, 16])
-    scores = gl.zeros([TILE, config.rows], gl.float32, SUMS)
+    BY_KEY: gl.constexpr = gl.SliceLayout(1, SUMS)
+    scores, unit = gl.zeros([TILE, config.rows], gl.float32, SUMS), gl.zeros([TILE], gl.float32, BY_KEY)
     for side in gl.static_range(2):
         queries = reinterpret(q[side], gl.float16, [4, config.rows, PAIRS], q[side].layout)
         ring.wait_ready(tiles[side].filled, turn)
         for strip in gl.static_range(2):
-            keys = as_strips(tiles[side], turn).index(strip)
-            query = queries.index(zero + strip), queries.index(zero + 2 + strip)
             if config.packed:
-                sums = warpgroup_mma_wait(0, deps=[_start(keys, query, gl.zeros_like(scores), False, config.widen)])
-                scores += sums * scales_of(tiles[side], turn, strip, gl.SliceLayout(1, SUMS))[:, None]
-            else:
-                scores = _start(keys, query, scores, side + strip > 0, config.widen)
+                unit, old = _next_unit(unit, scales_of(tiles[side], turn, strip, BY_KEY)), unit
+                if side + strip > 0:
+                    scores = _times(old / unit, scores)
+            query = queries.index(zero + strip), queries.index(zero + 2 + strip)
+            scores = _start(as_strips(tiles[side], turn).index(strip), query, scores, side + strip > 0, config.widen)
 
     ropes = tiles.ropes.index(turn.stage)
     if config.packed:  # Its rope part is bfloat16.
         fence_async_shared()
+        scores = _times(unit, scores)
         scores = warpgroup_mma(ropes, q.rope.index(zero).permute((1, 0)), scores, is_async=True)
     else:
         ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
@@ -72,6 +73,18 @@ def _start(
             sums = warpgroup_mma(widened[part], columns, sums, use_acc=ADD or first + part > 0, is_async=True)
         sums = warpgroup_mma_wait(2, deps=[sums])
     return sums
+
+
+@gluon.jit
+def _next_unit(unit: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """A scale may be 0. Raised to 2^-30 of the last, it still adds nothing that counts, and the sum cannot overflow."""
+    least = gl.maximum(gl.abs(unit) * 2.0**-30, 1e-37)
+    return gl.where(gl.abs(scale) < least, least, scale)
+
+
+@gluon.jit
+def _times(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    return warpgroup_mma_wait(0, deps=[sums]) * factors[:, None]
 
 
 @gluon.jit
