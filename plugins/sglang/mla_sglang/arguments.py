@@ -33,7 +33,7 @@ MODELS = frozenset(
 )
 
 # Each must keep its neutral value: the backend either lacks the feature or has never been run with it.
-UNSUPPORTED = {
+UNSUPPORTED: dict[str, Any] = {
     "attn_cp_size": 1,
     "cuda_graph_persistence": None,
     "dcp_size": 1,

@@ -34,7 +34,7 @@ class InterpreterPlatform(CpuSRTPlatform):
         batch_invariant_ops.enable_batch_invariant_mode = lambda: None  # Its matrix products need a GPU.
         BlockInt8LinearMethod.apply = _int8_linear
         torch.cuda.synchronize = lambda device=None: None  # A drafter calls it on any device.
-        torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]  # So does Kimi's cache.
+        torch.Tensor.pin_memory = torch.Tensor.contiguous  # type: ignore[assignment]  # So does a hybrid model's cache.
         vars(torch.cuda)["Stream"] = torch.cpu.Stream  # Kimi K3 makes some on any device.
 
 
