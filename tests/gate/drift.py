@@ -105,9 +105,10 @@ def classes(engine):
 
 
 def hooks(engine):
-    """Each table of hooks maps a dotted name under `sglang.srt` to a function that wraps it."""
+    """Each table of hooks maps a dotted name under the engine's root to a function that wraps it."""
     tables = (table for module in modules(engine) for name, table in vars(module).items() if name.endswith("HOOKS"))
-    return {f"sglang.srt.{target}": hook for table in tables for target, hook in table.items()}
+    root = {"vllm": "vllm", "sglang": "sglang.srt"}[engine]
+    return {f"{root}.{target}": hook for table in tables for target, hook in table.items()}
 
 
 def _hooks(engine):

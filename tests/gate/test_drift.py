@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import pkgutil
 import re
 import sys
@@ -96,6 +97,8 @@ def problems_before_and_after_a_change(engine):
         theirs.MLACommonMetadataBuilder.__init__ = lambda self, spec, names, config, device, metadata_cls=None: None
         sparse = importlib.import_module("mla_vllm.backend.sparse").SparseMLACommonMetadataBuilder
         sparse.__init__ = lambda self, spec, names, config, device, kernel_block_size: None
+        theirs.MLAAttention._use_sparse_mha = lambda self, metadata, tokens: None
+        del theirs._get_kv_b_proj_input_dtype
         gone = "_k_scale"
     else:
         from sglang.srt.mem_cache import memory_pool
@@ -118,6 +121,8 @@ NOTICED = {
         "Builder.__init__ no longer fits MLACommonMetadataBuilder",
         "SparseBuilder.__init__ no longer fits",
         "has no _k_scale",
+        "_takes_shared_forward no longer fits",
+        "mla_attention._get_kv_b_proj_input_dtype is gone",
     ],
     "sglang": [
         "MLATokenToKVPool has no move_kv_cache",
@@ -187,45 +192,44 @@ def refusal(engine, version):
 
 
 @pytest.mark.slow
-@each_engine
-@pytest.mark.parametrize("version", ["99.0.0", "0.1.dev1"], ids=["newer", "from-source"])
+@pytest.mark.parametrize(("engine", "version"), [*itertools.product(NAMES, ["99.0.0", "0.1.dev1"]), ("vllm", "0.34.0")])
 def test_an_untested_release_gets_one_warning(engine, version, fresh, model, tmp_path):
     assert fresh(configure_as, engine, model, version, True) is None
-    assert len(re.findall(rf"was tested with \w+ [\d.]+, and this is {version}", (tmp_path / "log").read_text())) == 1
+    (advice,) = re.findall(rf"was tested with \w+ [\d.]+, and this is {version}(.*)", (tmp_path / "log").read_text())
+    assert engine != "vllm" or "`mla-core check`" in advice
 
 
 @pytest.mark.slow
 @each_engine
 @pytest.mark.parametrize("version", ["0.9.2", "99.0.0"])
 def test_an_incompatible_release_is_told_which_works(engine, version, fresh, model):
-    missing = USED_BY_THE_BACKEND[engine] if version == "99.0.0" else None
+    missing = USED_BY_THE_BACKEND[engine] if version == "99.0.0" or engine == "vllm" else None
     assert refusal(engine, version).search(fresh(configure_as, engine, model, version, True, missing))
 
 
-def use_a_changed_vllm(engine, model, change):
-    """Returns the error."""
+def configure_with_a_new_abstract_method(engine, model):
     from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 
-    if change == "a new abstract method":
-        MLACommonImpl.forward_decode = abc.abstractmethod(lambda self: None)
-        abc.update_abstractmethods(MLACommonImpl)
-        return configure_as(engine, model, "99.0.0", True)
-    assert configure_as(engine, model, "99.0.0", True) is None
-    backend = pkgutil.resolve_name("mla_vllm.backend.attention.Backend")
-    with pytest.raises(ImportError, match="get_preferred_block_size"):
-        backend.get_preferred_block_size(16, "a new argument")
-    with pytest.raises(ImportError) as error:
-        backend.get_builder_cls()(None, [], None, None, "a new argument")
-    return str(error.value)
+    MLACommonImpl.forward_decode = abc.abstractmethod(lambda self: None)
+    abc.update_abstractmethods(MLACommonImpl)
+    return configure_as(engine, model, "99.0.0", True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("change", "cause"), [("a new abstract method", "Impl lacks forward_decode"), ("a new argument", "6 were given")]
-)
-def test_a_vllm_that_imports_but_does_not_fit_is_told_which_works(change, cause, fresh, model):
-    error = fresh(use_a_changed_vllm, "vllm", model, change)
-    assert refusal("vllm", "99.0.0").search(error) and cause in error
+def test_a_vllm_that_imports_but_does_not_fit_is_told_which_works(fresh, model):
+    error = fresh(configure_with_a_new_abstract_method, "vllm", model)
+    assert refusal("vllm", "99.0.0").search(error) and "Impl lacks forward_decode" in error
+
+
+def call_with_a_bad_argument(engine, model):
+    assert configure_as(engine, model, "99.0.0", True) is None
+    pkgutil.resolve_name("mla_vllm.backend.attention.Backend").supports_compute_capability(None)
+
+
+@pytest.mark.slow
+def test_an_untested_vllm_is_not_blamed_for_other_errors(fresh, model):
+    with pytest.raises(AttributeError, match=r"^'NoneType' object has no attribute 'major'"):
+        fresh(call_with_a_bad_argument, "vllm", model)
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ else:
         "fp8-mtp": "only on Hopper could a default choose the FP8 query",
     }
     UNAVAILABLE |= dict.fromkeys(["kimi", "kimi-k3", "dspark", "dspark-fp8"], "vLLM's Kimi layers need CUDA")
-    UNAVAILABLE |= dict.fromkeys(["fp8-weights", "fp8-weights-extend"], "vLLM's FP8 linear layers need CUDA")
+    UNAVAILABLE |= dict.fromkeys(["fp8-linear", "fp8-linear-extend"], "vLLM's FP8 linear layers need CUDA")
 
 
 def each(*names):
@@ -68,6 +68,7 @@ def test_answers_agree_with_transformers(name, outcome, checkpoint):
     if ON_GPU:
         stock = agreement.compare(reference, outcome(engine.checkpoint).completions)
         print(f"{name}, stock {outcome(engine.checkpoint).facts['backends']}: {stock}")
+        assert "MLA_CORE" not in outcome(engine.checkpoint).facts["backends"]
         assert stock.gap < 0.3, "the stock backend is no yardstick for this checkpoint"
         assert ours.gap <= 1.5 * stock.gap
     elif engine.checkpoint in models.UNSCALED:
@@ -107,8 +108,8 @@ FACTS = {
     "fp8-mtp": {"fp8_query": {False}},
     "narrow-weights": {"up_projections": {torch.int8, torch.float8_e4m3fn}},
     "narrow-weights-extend": {"up_projections": {torch.int8, torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
-    "fp8-weights": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"FLASH_ATTN"}},
-    "fp8-weights-extend": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
+    "fp8-linear": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"FLASH_ATTN"}},
+    "fp8-linear-extend": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
     "kimi-k3": {"layers": {"MultiHeadLatentAttention"}, "output_gates": {True}},
     "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},
 }
@@ -134,7 +135,7 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
 
 
-@each("narrow-weights", "narrow-weights-extend", "fp8-weights", "fp8-weights-extend")
+@each("narrow-weights", "narrow-weights-extend", "fp8-linear", "fp8-linear-extend")
 def test_quantised_weights_expand_a_cached_prefix(name, outcome):
     """The last prompt adds too many tokens to be absorbed."""
     last = outcome(name).completions[-1]
