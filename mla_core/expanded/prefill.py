@@ -85,12 +85,12 @@ def _attend(
     scale *= math.log2(math.e)
     if devices.family(gpu) == "hopper" and v.numel():  # TMA cannot describe an empty tensor.
         if (fast := tuning.hopper(*widths)) and hopper.takes(inputs, out):
-            launch(schedule.plan_tiles, (1,), q.device, *extents, ROWS.value, num_warps=1)
+            launch(schedule.plan_tiles, (1,), q.device, *extents, ROWS.value, num_warps=8, **gpu.overlap)
             hopper.attend(gpu.processors, inputs, out, lse, scale, batch, fast)
             return
         warnings.warn(hopper.UNSUITED, stacklevel=4)
     config = tuning.portable(gpu, *widths)
-    launch(schedule.plan_tiles, (1,), q.device, *extents, config.rows, num_warps=1)
+    launch(schedule.plan_tiles, (1,), q.device, *extents, config.rows, num_warps=8, **gpu.overlap)
     operands = (None if tensor is None else rows_of(tensor) for tensor in (*inputs, out))
     grid = (schedule.most_tickets(requests, tokens, heads, config.rows),)
     arguments = (*operands, lse, scale, *batch, constants(config))

@@ -119,9 +119,9 @@ def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed
     fp8 = "fp8" if box or listed else "odd pages" if _divides(spec, rows, listed) else "fp8 gather"
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
-        return HopperDecodeConfig(False, rows, widen=0, box=box, stages=2, in_flight=1, slack=SLACK, **budget)
+        return HopperDecodeConfig(False, rows, widen=False, box=box, stages=2, in_flight=1, slack=SLACK, **budget)
     # With an FP8 query the value products set the pace, and a decay holds them up.
-    widen, stages, slack = (0, 4, SLACK + 2) if query_dtype == FP8 else (32, 3, SLACK)
+    widen, stages, slack = (False, 4, SLACK + 2) if query_dtype == FP8 else (True, 3, SLACK)
     return HopperDecodeConfig(True, rows, widen, box, stages, in_flight=2, slack=slack, **budget)
 
 
@@ -129,7 +129,7 @@ def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed:
     budget = BUDGETS["odd pages" if _divides(spec, rows, listed) else f"packed {rows}"]
     # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
     stages, slack = (2, SLACK) if rows == 64 else (3, 0)
-    return HopperDecodeConfig(True, rows, 32, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
+    return HopperDecodeConfig(True, rows, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
 
 
 HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed}

@@ -65,7 +65,7 @@ def of_partials(lses: tl.tensor) -> tuple[Softmax, tl.tensor]:
 @triton.jit
 def normaliser(row_sum: tl.tensor) -> tl.tensor:
     """The factor from a sum of weighted values to the output. A row that saw no key has the sum 0, and keeps it."""
-    return 1 / tl.where(row_sum == 0, 1.0, row_sum)
+    return 1 / tl.maximum(row_sum, 1e-30, tl.PropagateNan.ALL)
 
 
 @triton.jit

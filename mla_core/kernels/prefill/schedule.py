@@ -13,7 +13,7 @@ import triton.language as tl
 
 from mla_core.kernels.common import masks, softmax
 from mla_core.kernels.common.numerics import LN_2
-from mla_core.kernels.common.pdl import admit_next_kernel
+from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.pieces import INVALID, read_record, write_record
 from mla_core.kernels.common.softmax import Softmax
 from mla_core.kernels.plan.requests import CHUNK, count_ordered, first_token
@@ -76,6 +76,7 @@ def plan_tiles(
 ) -> None:
     """One program writes the schedule. No other kernel reads the caller's offsets, so none can be led astray."""
     admit_next_kernel()
+    await_previous_kernel()
     ordered, tiles = count_ordered(query_starts, requests, tokens), 0
     for chunk in range(0, requests + 2, CHUNK):
         run = chunk + tl.arange(0, CHUNK)

@@ -41,11 +41,10 @@ def score_tiles(
     probs: Probabilities,
     config: HopperDecodeConfig,
 ) -> None:
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, TILE, 32 if config.fp8 and not config.widen else 16]
-    )
+    HEIGHT: gl.constexpr = config.rows if config.widen else ROWS
+    SCORES: gl.constexpr = _scores_layout(HEIGHT, config.fp8 and not config.widen)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    row = gl.arange(0, ROWS, BY_ROW)
+    row = gl.arange(0, HEIGHT, BY_ROW)
     product: gl.constexpr = scores_widened.multiply if config.widen else multiply
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
@@ -55,14 +54,14 @@ def score_tiles(
             valid = _is_valid(batch, piece, pool, config)
             await_previous_kernel()
             mbarrier.wait(q.converted, (record - worker.first) & 1)
-            scale = operands.score_scale(query, pool) * q.factors.load(BY_ROW)
+            scale = operands.score_scale(query, pool) * q.factors.slice(0, HEIGHT).load(BY_ROW)
         else:
             start_query(batch, piece, query, q)
             valid = _is_valid(batch, piece, pool, config)
             await_query()
             scale = operands.score_scale(query, pool)
 
-        state = softmax.begin(gl.zeros([ROWS], gl.float32, BY_ROW), valid)
+        state = softmax.begin(gl.zeros([HEIGHT], gl.float32, BY_ROW), valid)
         begin = piece.begin
         # Too few keys for the FP8 product's errors to average out.
         if config.fp8 and not config.widen and _may_see_few_keys(batch, piece):
@@ -85,6 +84,14 @@ def score_tiles(
     admit_next_kernel()
 
 
+@gluon.constexpr_function
+def _scores_layout(height: int, fp8_product: bool) -> object:
+    """That of a wgmma's result. Fewer rows come through shared memory, and can be spread over all four warps."""
+    if height < 64:
+        return gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32 if fp8_product else 16])
+
+
 @gluon.jit
 def _row_mask(batch: Batch, piece: Piece, row: gl.tensor, q: QueryTiles) -> masks.RowMask:
     """A tree's bits wait in shared memory: few tiles need them, and the loop over tiles has no registers to spare."""
@@ -93,8 +100,9 @@ def _row_mask(batch: Batch, piece: Piece, row: gl.tensor, q: QueryTiles) -> mask
     else:
         await_previous_kernel()  # It may have written the tree.
         common, bits = masks.row_mask(batch, piece, row)
-        q.tree.store(bits)
-        return masks.RowMask(common, q.tree)
+        parked = q.tree.slice(0, row.shape[0])
+        parked.store(bits)
+        return masks.RowMask(common, parked)
 
 
 @gluon.jit
@@ -140,11 +148,12 @@ def _hand_on(
     SLACK: gl.constexpr,
 ) -> Softmax:
     """One step of the softmax, handed on to the value warpgroups."""
+    HEIGHT: gl.constexpr = scores.shape[0]
     state, matrix, decay = softmax.update(state, scores, scale, probs.matrices.dtype, SLACK)
-    probs.matrices.index(turn.stage).store(matrix.to(probs.matrices.dtype))
-    probs.decays.index(turn.stage).store(decay)
+    probs.matrices.index(turn.stage).slice(0, HEIGHT).store(matrix.to(probs.matrices.dtype))
+    probs.decays.index(turn.stage).slice(0, HEIGHT).store(decay)
     if last:
-        probs.norms.index(turn.stage).store(softmax.normaliser(state.row_sum))
+        probs.norms.index(turn.stage).slice(0, HEIGHT).store(softmax.normaliser(state.row_sum))
     fence_async_shared()
     ring.signal(probs.scored, turn)
     return state

@@ -47,7 +47,7 @@ def multiply(
                 if side + strip > 0:
                     scores = _times(old / unit, scores)
             query = queries.index(zero + strip), queries.index(zero + 2 + strip)
-            scores = _start(as_strips(tiles[side], turn).index(strip), query, scores, side + strip > 0, config.widen)
+            scores = _start(as_strips(tiles[side], turn).index(strip), query, scores, side + strip > 0)
 
     ropes = tiles.ropes.index(turn.stage)
     if config.packed:  # Its rope part is bfloat16.
@@ -56,16 +56,15 @@ def multiply(
         scores = warpgroup_mma(ropes, q.rope.index(zero).permute((1, 0)), scores, is_async=True)
     else:
         ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
-        scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True, config.widen)
+        scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True)
     return _turn_round(warpgroup_mma_wait(0, deps=[scores]), SCORES)
 
 
 @gluon.jit
-def _start(
-    keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr, STEP: gl.constexpr
-) -> gl.tensor:
+def _start(keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr) -> gl.tensor:
     """Starts `keys @ query.T`, `STEP` pairs of bytes at a time. One step's products run while the next is widened."""
     WIDTH: gl.constexpr = keys.shape[1]
+    STEP: gl.constexpr = WIDTH if sums.shape[1] < ROWS else 32  # 64 rows leave no registers for more.
     for first in gl.static_range(0, WIDTH, STEP):
         widened = _widen(keys.slice(first, STEP, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2)))
         for part in gl.static_range(2):
@@ -97,8 +96,8 @@ def _widen(pairs: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _turn_round(scores: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
-    """From `[keys, rows]` to `[64, keys]`. The rows that are not written hold junk, which nobody reads."""
-    turned = gl.allocate_shared_memory(gl.float32, [ROWS, TILE], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
-    turned.slice(0, scores.shape[1]).store(scores.permute((1, 0)))
+    """From `[keys, rows]` to `[rows, keys]`, so that a row's softmax stays inside one warp."""
+    turned = gl.allocate_shared_memory(gl.float32, [scores.shape[1], TILE], gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))
+    turned.store(scores.permute((1, 0)))
     sync_partition()  # Also because the probabilities may overwrite the rope tile, which every warp reads.
     return turned.load(SCORES)

@@ -26,7 +26,7 @@ class HopperDecodeConfig(NamedTuple):
 
     fp8: bool
     rows: int  # The most that a piece can have. The transposed products get cheaper with fewer.
-    widen: int  # For a 16-bit query over FP8, how many pairs of bytes the scorer widens at a time; otherwise 0.
+    widen: bool  # Whether the query has 16 bits and the cache 8; see `scores_widened.py`.
     box: int  # Keys for each TMA copy; 0 to gather every tile.
     stages: int
     in_flight: int  # Tiles on their way at once. More only lengthen the queues that every other load waits in.
