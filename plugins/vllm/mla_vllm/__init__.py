@@ -59,12 +59,13 @@ def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:
     """Each worker settles its page size once its layers exist, and before it measures their memory."""
     config = args[-1]
     attention, drafter = config.attention_config, config.speculative_config
-    backends = attention.backend, *attention.backend_per_kind.values(), drafter and drafter.attention_backend
-    names = {backend.name for backend in backends if _is_ours(backend)}
-    if names or _is_ours(attention.mla_prefill_backend):
+    names = {backend.name for backend in filter(_is_ours, (attention.backend, *attention.backend_per_kind.values()))}
+    draft_names = {drafter.attention_backend.name} if drafter and _is_ours(drafter.attention_backend) else set()
+    prefill = _is_ours(attention.mla_prefill_backend)
+    if names or draft_names or prefill:
         from mla_vllm import flag
 
-        flag.check_layers(config, names, _is_ours(attention.mla_prefill_backend))
+        flag.check_layers(config, names, draft_names, prefill)
     settle_page_size(*args)
 
 

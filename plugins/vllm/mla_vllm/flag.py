@@ -1,9 +1,8 @@
 """A flag that names us is used or refused, never ignored."""
 
-from collections.abc import Collection
 from typing import Any
 
-from mla_vllm import NAME
+from mla_vllm import BACKENDS, NAME
 
 # How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
 OWN_KERNELS = ("DeepseekV4", "Dots3Note", "HYV4Flash")
@@ -24,18 +23,21 @@ def check_config(config: Any) -> None:
         )
 
 
-def check_layers(config: Any, backends: Collection[str], prefill: bool) -> None:
-    """Some layer of this worker must have taken each of `backends`, and with `prefill` our prefill backend."""
+def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: bool) -> None:
+    """Some layer of this worker must have taken each backend named, and with `prefill` our prefill backend."""
     from vllm.config import get_layers_from_vllm_config
+    from vllm.distributed import get_pp_group
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
     found = get_layers_from_vllm_config(config, AttentionLayerBase).values()
     layers = [layer for layer in found if not layer.get_attn_backend().is_ssm()]
     if not layers and config.parallel_config.pipeline_parallel_size > 1:
         return  # A stage of a hybrid model may hold only recurrent layers.
+    if get_pp_group().is_last_rank:  # Only that stage has the drafter.
+        names = names | draft_names
     used = {layer.get_attn_backend().get_name() for layer in layers}
     model = config.model_config.architecture
-    for name in sorted({*backends} - used):
+    for name in sorted(names - used):
         theirs = f"its layers use {', '.join(sorted(used))}" if used else "it has no attention layers"
         raise ValueError(f"no layer of {model} took {name}; {theirs}: drop --attention-backend {name}")
     prefillers = [layer for layer in layers if _prefill_name(layer) == NAME]
@@ -45,7 +47,7 @@ def check_layers(config: Any, backends: Collection[str], prefill: bool) -> None:
     from mla_vllm.backend import hooks, lora
 
     for layer in layers:
-        if layer.get_attn_backend().get_name() in backends:
+        if layer.get_attn_backend().get_name() in BACKENDS:
             hooks.adapt(layer)
         elif layer in prefillers and lora.is_adapted(layer):
             raise ValueError(

@@ -60,7 +60,10 @@ class FusedAttention(MLAAttention):
         slots = get_forward_context().slot_mapping[self.layer_name]
         decodes, prepared = attn_metadata.num_decode_tokens, None
         if decodes and impl.query_dtype == FP8:  # The same launch can quantise the query.
-            absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False, gather_query=False)
+            if self.dcp_manager:  # Its rope is not rotated yet, so the ranks' queries are gathered afterwards.
+                absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False, gather_query=False)
+            else:
+                absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False)
             keys = slots[:decodes], latent[:decodes], k_rope[:decodes]
             prepared = mla.update_cache(
                 cache, *keys, *absorbed, rotary=self.rotary, positions=positions[:decodes], q_scale=self._q_scale
