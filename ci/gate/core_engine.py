@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import mla_core as mla
-from ci.models.agreement import NEW_TOKENS, STEP_TOKENS, TOP_TOKENS, Completion
+from ci.models.agreement import LONG_CONTEXT, LONG_STEP_TOKENS, NEW_TOKENS, TOP_TOKENS, Completion
 
-MAX_LENGTH, MAX_REQUESTS = 512, 8
+MAX_REQUESTS = 8
+STEP_TOKENS = 320  # The gate's second step then holds decodes, an absorbed chunk and an expanded prompt.
 
 
 @dataclass
@@ -37,9 +38,9 @@ class Engine:
         self.weights = {name: tensor.to(self.device, dtype) for name, tensor in tensors.items()}
         widths = config["kv_lora_rank"], config["qk_rope_head_dim"]
         spec = mla.CacheSpec(page_size, *widths, torch.float8_e4m3fn if fp8 else dtype, layout)
-        heads, self.row_pages = config["num_attention_heads"], -(-MAX_LENGTH // page_size)
+        heads, self.row_pages = config["num_attention_heads"], -(-LONG_CONTEXT // page_size)
         self.free_pages = random.Random(0).sample(range(pages := MAX_REQUESTS * self.row_pages), pages)
-        self.builder = mla.MetadataBuilder(spec, heads, MAX_REQUESTS, STEP_TOKENS, self.device)
+        self.builder = mla.MetadataBuilder(spec, heads, MAX_REQUESTS, LONG_STEP_TOKENS, self.device)
         self.finished: list[Request] = []
         self.layers = []
         for layer in range(config["num_hidden_layers"]):
@@ -72,9 +73,10 @@ class Engine:
 
     def _step(self, requests: list[Request]) -> None:
         """Gives the step's tokens to the requests in order, so a long prompt comes in chunks beside decodes."""
+        budget = LONG_STEP_TOKENS if len(requests) == 1 else STEP_TOKENS  # Alone, it keeps nobody waiting.
         chunks: list[list[int]] = []
         for request in requests:
-            chunks.append(request.waiting[: STEP_TOKENS - sum(map(len, chunks))])
+            chunks.append(request.waiting[: budget - sum(map(len, chunks))])
         lengths = [len(chunk) for chunk in chunks]
         table = torch.tensor([request.pages for request in requests], device=self.device)
         step = self.layers[0][1].plan(self.builder, table, lengths, [request.cached for request in requests])

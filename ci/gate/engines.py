@@ -1,6 +1,5 @@
 """How each engine answers the prompts of a smoke case. These functions run in the case's own process."""
 
-import importlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,7 @@ from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.vllm import engine as vllm_engine
 from ci.gate.cases import Case
-from ci.models.agreement import Completion
+from ci.models.agreement import LONG_CONTEXT, LONG_STEP_TOKENS, Completion
 
 ON_GPU = torch.cuda.is_available()
 Generate = Callable[[list[list[int]]], list[Completion]]
@@ -22,18 +21,12 @@ class Engine(NamedTuple):
     start: Callable[[Case, Path], Generate]  # Gets the checkpoint.
     runner: processes.Runner
     scale_modules: dict[str, str]  # Where in an attention layer it looks for each FP8 scale.
-
-
-def _expand_sooner() -> None:
-    """Prompts this short would all be absorbed once they have a prefix, and `extend` would never read the cache."""
-    for name in ("mla_core", "mla_core.layer.routing"):
-        vars(importlib.import_module(name))["decode_is_cheaper"] = lambda spec, new, prefix, **sizes: new < 64
+    needs_long_prompt: bool = True  # To expand a cached prefix. vLLM does so from 129 new tokens on.
 
 
 def _start_core(case: Case, model: Path) -> Generate:
     from ci.gate import core_engine
 
-    _expand_sooner()
     return core_engine.Engine(model, layout=case.layout, page_size=case.page_size, fp8=case.cache == "fp8").generate
 
 
@@ -48,24 +41,14 @@ def _start_vllm(case: Case, model: Path) -> Generate:
     return lambda prompts: vllm_engine.generate(llm, prompts)
 
 
-def _run_sglang_worker(*args: Any, **options: Any) -> None:
-    from sglang.srt.managers.scheduler import run_scheduler_process
-
-    _expand_sooner()
-    run_scheduler_process(*args, **options)
-
-
 def _start_sglang(case: Case, model: Path) -> Generate:
-    from sglang.srt.entrypoints import engine
-
-    engine.Engine.run_scheduler_process_func = staticmethod(_run_sglang_worker)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"context_length": LONG_CONTEXT, "chunked_prefill_size": LONG_STEP_TOKENS}
     if case.cache == "fp8":
         options |= {"kv_cache_dtype": "fp8_e4m3", "dtype": "bfloat16"}  # It loads no scales for float32.
     config = json.loads((model / "config.json").read_text())
     if not ON_GPU and config["rope_parameters"]["rope_type"] == "default":
         # On a CPU, SGLang has only YaRN. With a factor of 1, that is the plain rope.
-        yarn = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 1024}
+        yarn = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": LONG_CONTEXT}
         options["json_model_override_args"] = json.dumps({"rope_parameters": config["rope_parameters"] | yarn})
     llm = sglang_engine.start(model, **options | case.sglang)
     return lambda prompts: sglang_engine.generate(llm, prompts)
@@ -78,7 +61,7 @@ def _preloading(runner: processes.Runner, *modules: str) -> processes.Runner:
 _CORE = processes.Runner({"OMP_NUM_THREADS": "1"} | ({} if ON_GPU else {"TRITON_INTERPRET": "1"}))
 ENGINES = {
     "core": Engine(_start_core, _preloading(_CORE, "mla_core"), {"k": ""}),
-    "vllm": Engine(_start_vllm, _preloading(vllm_engine.RUNNER), dict.fromkeys("kvq", "")),
+    "vllm": Engine(_start_vllm, _preloading(vllm_engine.RUNNER), dict.fromkeys("kvq", ""), needs_long_prompt=False),
     "sglang": Engine(
         _start_sglang, _preloading(sglang_engine.RUNNER, "sglang.srt.models.registry"), dict.fromkeys("kv", "attn_mqa.")
     ),

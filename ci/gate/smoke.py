@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import statistics
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,18 +45,23 @@ def answer(engine: str, case: Case, model: Path, log: Path) -> list[agreement.Co
         os.environ.setdefault("MLA_KERNELS", "torch")
     generate = ENGINES[engine].start(case, model)
     require_our_backend(log)
-    return [
-        completion for batch in agreement.batches(checkpoints.SIZES["vocab_size"]) for completion in generate(batch)
-    ]
+    vocabulary = checkpoints.SIZES["vocab_size"]
+    batches = agreement.batches(vocabulary) + [[agreement.long_prompt(vocabulary)]] * ENGINES[engine].needs_long_prompt
+    return [completion for batch in batches for completion in generate(batch)]
 
 
 def judge(result: Result, prompts: list[agreement.Agreement], limit: float) -> None:
-    """By the worst prompt, since a fault may touch only the short ones, or those with a cached prefix."""
+    """By the worst prompt, since a fault may touch only the short ones, or those with a cached prefix.
+
+    A fault in prefill shows mostly in an answer's first token, so the first tokens together count as one more.
+    """
     if any(prompt.tokens != agreement.NEW_TOKENS for prompt in prompts):
         raise Failure("missed", f"an answer does not have the {agreement.NEW_TOKENS} tokens that were asked for")
     if not all(math.isfinite(prompt.gap) for prompt in prompts):
         raise Failure("missed", "a log-probability is not finite")
     worst = max(prompts, key=lambda prompt: prompt.gap)
     result.measured, result.detail = worst.gap, f"prompt {prompts.index(worst) + 1} of {len(prompts)}: {worst}"
-    if worst.gap > limit:
+    if (first_gap := math.sqrt(statistics.fmean(prompt.first_gap**2 for prompt in prompts))) > worst.gap:
+        result.measured, result.detail = first_gap, f"the first tokens of {len(prompts)} prompts: gap {first_gap:.2g}"
+    if result.measured > limit:
         raise Failure("missed", f"{result.detail}, above the limit of {limit:g}")

@@ -31,6 +31,7 @@ class Agreement(NamedTuple):
     tokens: int
     gap: float  # The root mean square of the differences in log-probability.
     worst_gap: float
+    first_gap: float  # As `gap`, at the first new token alone: the one that a prefill computes.
 
     def __str__(self) -> str:
         return f"{self.equal_tokens}/{self.tokens} tokens equal, gap {self.gap:.2g} (worst {self.worst_gap:.2g})"
@@ -60,14 +61,15 @@ def load_reference(model: Path | str) -> Any:
 
 def compare(reference: Any, completions: Sequence[Completion]) -> Agreement:
     """The reference reads the engine's own tokens, so one different choice does not spoil the steps after it."""
-    equal, gaps = [], []
+    equal, gaps, firsts = [], [], []
     for completion in completions:
         rows = _logprobs(reference, completion)
         for row, token, top in zip(rows, completion.tokens, completion.logprobs, strict=True):
             equal.append(int(row.argmax()) == token)
             gaps.append(row[list(top)] - torch.tensor(list(top.values())))
-    gap = torch.cat(gaps).abs()
-    return Agreement(sum(equal), len(equal), float(gap.square().mean().sqrt()), float(gap.max()))
+        firsts.append(gaps[-len(rows)])
+    gap, first_gap = (float(torch.cat(part).square().mean().sqrt()) for part in (gaps, firsts))
+    return Agreement(sum(equal), len(equal), gap, float(torch.cat(gaps).abs().max()), first_gap)
 
 
 def replay(model: Any, completions: Sequence[Completion]) -> list[Completion]:

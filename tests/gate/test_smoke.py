@@ -61,7 +61,7 @@ def test_the_core_fails_in_other_ways(fault, status, detail, smoke):
 
 
 def test_a_hung_core_times_out(smoke):
-    case = smoke("core", faults.hang, ("seconds = 600", "seconds = 0.5"))
+    case = smoke("core", faults.hang, ("seconds = 1200", "seconds = 0.5"))
     assert (case["status"], case["detail"]) == ("timed out", "no result after 0.5 seconds")
 
 
