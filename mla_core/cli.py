@@ -75,7 +75,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError(
             "check would compare the references with themselves; it needs a GPU, and MLA_KERNELS not torch"
         )
-    facts = {"device": _hardware(described), "kernels": devices.family(described) + ", interpreted" * bool(INTERPRETED)}
+    family = mla.choose_decode(mla.CacheSpec(), 1, device=device).family
+    facts = {"device": _hardware(described), "kernels": family + ", interpreted" * bool(INTERPRETED)}
     _print_facts(runner.versions() | {"system": platform.platform()} | facts)
     print(flush=True)
     failed = []

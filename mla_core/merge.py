@@ -11,14 +11,16 @@ from mla_core.kernels.combine.merge import merge_pair_kernel
 from mla_core.kernels.common.rows import rows_of
 from mla_core.reference import merge as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import launch
+from mla_core.runtime.launch import allocate, launch
 from mla_core.tuning import copying
 
 Part = tuple[torch.Tensor, torch.Tensor]
 
 
 @opaque(lambda outs, lses, **_: (outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)))
+@bound
 def merge(
     outs: Sequence[torch.Tensor] | torch.Tensor,
     lses: Sequence[torch.Tensor] | torch.Tensor,
@@ -33,7 +35,7 @@ def merge(
     parts = _checked_parts(outs, lses)
     first = parts[0][0]
     if out is None:
-        out = first.new_empty(first.shape)
+        out = allocate(first.shape, first.dtype, first.device)
     else:
         checks.tensor("out", out, first.shape, checks.FLOATS, first.device)
         checks.writable("out", out)
@@ -44,7 +46,7 @@ def merge(
     # The running result stays in float32, and `out` is written only once every other part has been read.
     running, *others = parts
     if len(others) > 1:
-        scratch = first.new_empty(first.shape, dtype=torch.float32)
+        scratch = allocate(first.shape, torch.float32, first.device)
         for part in others[:-1]:
             running = _merge_pair(running, part, scratch)
     return _merge_pair(running, others[-1] if others else None, out)
@@ -72,7 +74,7 @@ def _checked_parts(
 
 def _merge_pair(a: Part, b: Part | None, out: torch.Tensor) -> Part:
     tokens, heads, width = out.shape
-    lse = out.new_empty((tokens, heads), dtype=torch.float32)
+    lse = allocate((tokens, heads), torch.float32, out.device)
     if tokens and heads:
         config = copying.merge(width)
         launch(

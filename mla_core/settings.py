@@ -1,7 +1,8 @@
 """The only reader of environment variables. Values ignore letter case and surrounding spaces."""
 
-import os
 from collections.abc import Collection
+
+from triton import knobs
 
 _SWITCH = {
     "1": True,
@@ -43,8 +44,13 @@ def check_values() -> bool:
     return _SWITCH[_choice("MLA_CHECK", _SWITCH, default="0")]
 
 
+def _snapshot() -> tuple[str | None, str | None]:
+    """The variables that an op depends on, unparsed. Every call takes one, so it avoids the slower `os.environ`."""
+    return knobs.getenv("MLA_KERNELS"), knobs.getenv("MLA_CHECK")
+
+
 def _read(name: str) -> str:
-    return os.environ.get(name, "").strip().lower()
+    return knobs.getenv(name, "").strip().lower()
 
 
 def _choice(name: str, choices: Collection[str], default: str) -> str:

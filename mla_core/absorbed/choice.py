@@ -5,16 +5,18 @@ from dataclasses import dataclass
 import torch
 
 from mla_core import settings
+from mla_core.absorbed import families
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
 from mla_core.runtime import checks, devices
-from mla_core.runtime.devices import Device, Family
+from mla_core.runtime.devices import Device
 from mla_core.tuning import decode as tuning
 
 
 @dataclass(frozen=True)
 class Choice:
-    family: Family
+    """The kernels that a shape gets, for a start-up log or a test."""
+
+    family: str  # "hopper", "portable" or "torch"
     config: str  # For people: its form may change.
     reason: str
     warning: str | None = None  # Set where an engine's own backend is probably faster.
@@ -49,7 +51,7 @@ def choose_on(
     batch_invariant: bool,
     sparse: bool,
 ) -> Choice:
-    """`gpu` need not be on this machine."""
+    """As `choose_decode`, for a GPU that need not be on this machine."""
     checks.instance("spec", spec, CacheSpec)
     checks.instance("batch_invariant", batch_invariant, bool)
     checks.instance("sparse", sparse, bool)
@@ -60,31 +62,22 @@ def choose_on(
     query_dtype = query_dtype or spec.query_dtype
     if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
         raise TypeError(f"query_dtype is {query_dtype}; this cache takes {', '.join(map(str, dtypes))}")
-    allowed = devices.family(gpu)
-    if allowed == "torch":
+    if gpu.uses_reference:
         if gpu.arch == "cpu" and settings.kernels() != "torch":
             return Choice("torch", "float32", "a CPU runs the references unless TRITON_INTERPRET=1")
         return Choice(
             "torch", "float32", "MLA_KERNELS=torch", "the references are slow and cannot be captured in a graph"
         )
 
-    plan = tuning.plan_config(spec, gpu, allowed)
+    kernels = settings.kernels()
     shape = tuning.Shape(spec, heads if sparse else heads * max_query_len, query_dtype, sparse, batch_invariant)
-    config = tuning.decode_config(shape, plan, gpu, allowed).attend
-    if isinstance(config, HopperDecodeConfig):
-        loader = f"TMA in boxes of {config.box} tokens" if config.box else "cp.async gather"
-        widen = ", keys widened to float16" if config.widen else ""
-        detail = f"{plan.workers} workers, {config.rows} rows, {config.stages} stages, {loader}{widen}"
-        return Choice("hopper", detail, f"{gpu.name} is SM90 and the cache is 512 + 64")
-    detail = f"{plan.workers} workers, {config.rows} rows by {config.keys} keys"
-    reason = tuning.hopper_obstacle(spec, query_dtype) if allowed == "hopper" else _why_not_hopper(gpu)
+    family, obstacles = families.choose(shape, gpu, kernels)
+    config = family.config(shape, families.plan_config(spec, gpu, kernels), gpu)
+    detail = f"{config.workers} workers, {family.describe(config)}"
+    if family.arch is not None:
+        reason = f"{gpu.name} is {family.arch.upper()} and the cache is {spec.latent_dim} + {spec.rope_dim}"
+        return Choice(family.name, detail, reason)
     # The engines have hand-written kernels for Hopper, data-centre Blackwell and AMD.
     rivalled = gpu.arch in ("sm90", "sm100", "sm103") or gpu.arch.startswith("gfx")
-    warning = f"on {gpu.name}, the engine's own MLA backend is probably faster than the portable kernels"
-    return Choice("portable", detail, str(reason), warning if rivalled else None)
-
-
-def _why_not_hopper(gpu: Device) -> str:
-    if settings.kernels() == "portable":
-        return "MLA_KERNELS=portable"
-    return "Triton's interpreter is on" if gpu.arch in ("cpu", "sm90") else f"{gpu.name} is {gpu.arch}, not SM90"
+    warning = f"on {gpu.name}, the engine's own MLA backend is probably faster than the {family.name} kernels"
+    return Choice(family.name, detail, "; ".join(dict.fromkeys(obstacles)), warning if rivalled else None)

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import astuple
+from functools import partial
 from typing import Literal, overload
 
 import torch
 
-from mla_core.absorbed import bind
+from mla_core import settings
+from mla_core.absorbed import bind, families
 from mla_core.absorbed.bind import Queries, Result
 from mla_core.absorbed.plan import Step
 from mla_core.absorbed.planner import check_sizes
 from mla_core.absorbed.shard import local_lengths
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.common.pieces import Batch
 from mla_core.reference import decode as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
 from mla_core.tuning import decode as tuning
+
+# Enough for over 2,500 tokens of 128 heads. A longer call allocates its plan, in far less time than its kernels take.
+SPARSE_PLAN_BYTES = 1 << 20
 
 
 @overload
@@ -65,15 +72,40 @@ def decode(
 
     `workspace` is a contiguous tensor of at least `workspace_bytes`; without it, torch's allocator provides one.
     """
+    if isinstance(step, Step):
+        _check_current(step)  # The builder's latest step is no part of the arguments, so a replay would miss it.
+    return _decode(q, cache, step, scale, q_scale, out, workspace, return_lse)
+
+
+@bound
+def _decode(
+    q: Queries,
+    cache: KVCache,
+    step: Step,
+    scale: float,
+    q_scale: Scale | None,
+    out: torch.Tensor | None,
+    workspace: torch.Tensor | None,
+    return_lse: bool,
+) -> Result:
     check_step(cache, step)
-    builder = step.builder
-    call = bind.check_call(q, cache, builder, scale, q_scale, out, workspace, return_lse)
+    builder, table = step.builder, step.page_table
+    query, first = bind.check_query(q, cache, builder.heads, scale, q_scale), bind.parts_of(q)[0]
+    tokens, heads, _ = first.shape
+    if tokens > builder.max_tokens:
+        raise ValueError(f"q has {tokens} tokens; the builder's max_tokens is {builder.max_tokens}")
+    bind.check_outputs(q, cache, out, workspace)
     if checks.values_wanted(cache.device):
-        check_values(cache, step, call.parts[0].shape[0])
-    if builder.family == "torch":
-        return bind.run_reference(call, lambda real: reference_decode(real, cache, step, scale))
-    lookup = bind.Lookup(step.page_table, step.max_query_len, step.mode, len(cache.storage), step.tree_mask)
-    return bind.run_kernels(call, builder, lookup)
+        check_values(cache, step, tokens)
+
+    if builder.uses_reference:
+        out = bind.empty_result(q, cache) if out is None else out
+        formula = partial(reference_decode, cache=cache, step=step, scale=scale)
+        return bind.run_reference(formula, q, query.scale, out, return_lse)
+    shape = tuning.Shape(cache.spec, heads * step.max_query_len, first.dtype, batch_invariant=builder.batch_invariant)
+    pages = cache.storage.shape[0]
+    batch = Batch(builder.plan, table, table.stride(0), heads, tokens * heads, step.tree_mask, pages, step.mode)
+    return bind.run_kernels(shape, query, cache, builder, batch, out, workspace, return_lse)
 
 
 def workspace_bytes(
@@ -91,8 +123,9 @@ def workspace_bytes(
     """
     check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
     gpu = devices.describe(devices.resolve(device))
-    rows = tuning.partial_rows(tuning.plan_config(spec, gpu, devices.family(gpu)), heads, max_tokens, batch_invariant)
-    return bind.scratch_bytes(rows, spec.value_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
+    rows = tuning.partial_rows(families.plan_config(spec, gpu, settings.kernels()), heads, max_tokens, batch_invariant)
+    partials = bind.scratch_bytes(rows, spec.value_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
+    return partials if batch_invariant else partials + SPARSE_PLAN_BYTES
 
 
 def reference_decode(q: torch.Tensor, cache: KVCache, step: Step, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -106,10 +139,15 @@ def check_step(cache: KVCache, step: Step) -> None:
     checks.instance("cache", cache, KVCache)
     checks.instance("step", step, Step)
     builder = step.builder
-    if builder.spec is not cache.spec and builder.spec != cache.spec:
+    if builder.spec != cache.spec:
         raise ValueError(f"step was built for {builder.spec}; the cache is {cache.spec}")
     if builder.device != cache.device:
         raise ValueError(f"step was built on {builder.device}; the cache is on {cache.device}")
+    _check_current(step)
+
+
+def _check_current(step: Step) -> None:
+    builder = step.builder
     if builder.planned not in (step.identity, None) or builder.planned_query_len > step.max_query_len:
         raise ValueError("step is out of date: its builder has since planned a step from other tensors or options")
 

@@ -7,16 +7,19 @@ from mla_core.formats.spec import MAX_PAGE_SIZE
 from mla_core.kernels.cache.indices import find_pages
 from mla_core.reference import page_table as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import launch
+from mla_core.runtime.launch import allocate, launch
 from mla_core.tuning import copying
 
 
 def _empty_table(slot_table: torch.Tensor, rows: torch.Tensor, page_size: int, **_: object) -> torch.Tensor:
-    return slot_table.new_empty(rows.shape[0], (slot_table.shape[1] + page_size - 1) // page_size, dtype=torch.int32)
+    pages = (slot_table.shape[1] + page_size - 1) // page_size
+    return allocate((rows.shape[0], pages), torch.int32, slot_table.device)
 
 
 @opaque(_empty_table)
+@bound
 def page_table_from_slots(
     slot_table: torch.Tensor, rows: torch.Tensor, kv_lens: torch.Tensor, page_size: int
 ) -> torch.Tensor:

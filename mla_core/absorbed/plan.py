@@ -14,15 +14,17 @@ from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.common.pieces import Mode
 from mla_core.kernels.plan.requests import ALL, CAUSAL, TREE, Requests
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import MAX_LENGTH
 from mla_core.runtime.compile import opaque
+from mla_core.runtime.composite import Composite
 
 MAX_TREE_TOKENS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """What `MetadataBuilder.build` returns. It refers to its inputs, and lasts until the builder's next `build`."""
+class Step(Composite):
+    """A planned batch, for every layer's `decode`. It refers to its inputs, and lasts until the builder's next one."""
 
     builder: MetadataBuilder
     page_table: torch.Tensor
@@ -39,13 +41,13 @@ class Step:
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
-        """Steps that agree in this can use one another's plan."""
+        """What the plan was made from. Steps that agree in this can use one another's plan."""
         addresses = self.page_table.data_ptr(), self.kv_lens.data_ptr(), self.query_starts.data_ptr()
         return *addresses, self.page_table.shape, self.causal, self.tree_mask is None, self.shard
 
 
-class MetadataBuilder(Planner):
-    """Holds one plan, in a buffer that never moves, and no scratch.
+class MetadataBuilder(Planner, Composite):
+    """Plans each step for `decode`. It holds one plan, in a buffer that never moves, and no scratch.
 
     `heads` is the query's head count as `decode` will get it. `max_requests` and `max_tokens` bound a
     step's requests and query tokens, padding included. With `batch_invariant`, the bits of a row depend only on its
@@ -68,10 +70,9 @@ class MetadataBuilder(Planner):
     ) -> None:
         check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
         super().__init__(spec, heads, max_requests, max_tokens, devices.resolve(device), batch_invariant)
-        self.plan.zero_()  # A `build` that is captured has not run yet.
-        if batch_invariant:
-            self.split_counts.zero_()  # Tokens beyond `max_query_len` get none, and must not send the merge astray.
-        self._state = tuple(vars(self))  # See `tracing`.
+        # Zeros, because a `build` that is captured has not run yet.
+        self.plan = torch.zeros(self.plan_shape, dtype=torch.int32, device=self.device)
+        self._fields = tuple(vars(self))  # All but which step is the latest.
         self.planned = ()
 
     def _traced_step(self, causal: bool = True, tree_mask: Any = None, shard: Any = None, **inputs: Any) -> Step:
@@ -100,21 +101,23 @@ class MetadataBuilder(Planner):
         """
         shard = WHOLE if shard is None else shard
         step = Step(self, page_table, kv_lens, query_starts, max_query_len, causal, tree_mask, shard)
+        self._plan(step)
+        self.planned, self.planned_query_len = step.identity, max_query_len
+        return step
+
+    @bound
+    def _plan(self, step: Step) -> None:
         self._check(step)
-        size, width = page_table.shape
+        (size, width), tree_mask = step.page_table.shape, step.tree_mask
         max_length = min(width * self.spec.page_size, MAX_LENGTH)
         if checks.values_wanted(self.device):
             self._check_values(step, max_length)
-        if self.family != "torch":
+        if not self.uses_reference:
             max_offset = self.max_tokens if tree_mask is None else min(self.max_tokens, len(tree_mask))
-            bounds = (self.max_tokens, min(max_query_len, max_offset), max_length)
-            rule = TREE if tree_mask is not None else CAUSAL if causal else ALL
-            origin = shard.rank * shard.interleave
-            self.deal(
-                Requests(kv_lens, query_starts, size, self.heads, *bounds, rule.value, origin, max_offset), step.mode
-            )
-        self.planned, self.planned_query_len = step.identity, max_query_len
-        return step
+            bounds = (self.max_tokens, min(step.max_query_len, max_offset), max_length)
+            rule = TREE if tree_mask is not None else CAUSAL if step.causal else ALL
+            mask = (rule.value, step.shard.rank * step.shard.interleave, max_offset)
+            self.deal(self.plan, Requests(step.kv_lens, step.query_starts, size, self.heads, *bounds, *mask), step.mode)
 
     def _check(self, step: Step) -> None:
         checks.tensor("page_table", step.page_table, ("requests", "pages"), checks.INDICES, self.device)

@@ -1,7 +1,9 @@
-"""A plan's buffer, and the launch that fills it."""
+"""How large a plan is, and the launch that fills it."""
 
 import torch
 
+from mla_core import settings
+from mla_core.absorbed import families
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, Mode
 from mla_core.kernels.plan.balanced import MAX_TEAM, plan_balanced
@@ -16,7 +18,10 @@ MAX_TOKENS = 1 << 24  # And requests; likewise for offsets in the plan.
 
 
 class Planner:
-    """Its sizes have passed `check_sizes`."""
+    """Deals batches of up to the given sizes to a fixed set of workers. The sizes must have passed `check_sizes`.
+
+    It keeps the value of `MLA_KERNELS` that it was made under, since the family decides the workers.
+    """
 
     def __init__(
         self,
@@ -30,8 +35,8 @@ class Planner:
         self.spec, self.heads, self.max_requests, self.max_tokens = spec, heads, max_requests, max_tokens
         self.device, self.batch_invariant = device, batch_invariant
         self.gpu = devices.describe(device)
-        self.family = devices.family(self.gpu)
-        self.config = config = tuning.plan_config(spec, self.gpu, self.family)
+        self.kernels, self.uses_reference = settings.kernels(), self.gpu.uses_reference
+        self.config = config = families.plan_config(spec, self.gpu, self.kernels)
         self.partial_rows = tuning.partial_rows(config, heads, max_tokens, batch_invariant)
         if batch_invariant:
             self.wave_tokens = tokens = tuning.wave_tokens(heads, max_tokens)
@@ -39,28 +44,25 @@ class Planner:
             # A record for each worker and each block; then the splits, with the last round of dealing filled up.
             splits = self._blocks * MAX_SPLITS.value + config.workers
             records = config.workers + self._blocks + -(-splits * SPLIT_RECORD.value // RECORD.value)
-            self.plan = self._integers(-(-max_tokens // tokens), records, RECORD.value)
-            self.split_counts = self._integers(max_tokens)
+            self.plan_shape: tuple[int, ...] = (-(-max_tokens // tokens), records, RECORD.value)
+            # Tokens beyond `max_query_len` get none, and must not send the merge astray.
+            self.split_counts = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         else:
             # A record for each worker, for each cut, and for each row block once its band is filled up.
             records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
-            self.plan = self._integers(records, RECORD.value)
+            self.plan_shape = (records, RECORD.value)
 
-    def deal(self, requests: Requests, mode: Mode) -> None:
-        """One launch, with no sync and no new buffer."""
-        plan, config = self.plan, self.config
-        dtypes = [tensor if tensor is None else tensor.dtype for tensor in (requests.kv_lens, requests.query_starts)]
-        shared, variant = (*requests[:-1], constants(mode), plan, constants(config)), (config, mode, *dtypes)
+    def deal(self, plan: torch.Tensor, requests: Requests, mode: Mode) -> None:
+        """Fills `plan`, which is int32 of `plan_shape`, in one launch and with no sync."""
+        config = self.config
+        shared = (*requests[:-1], constants(mode), plan, constants(config))
         if self.batch_invariant:
             waves = Waves(self.split_counts, self.wave_tokens, plan.shape[1], self._blocks)
             grid = (len(plan), splits_within(requests.max_length))
-            launch(plan_invariant, grid, self.device, *shared, *waves, variant=variant, num_warps=1)
+            launch(plan_invariant, grid, self.device, *shared, *waves, num_warps=1)
         else:
             overlap = self.gpu.overlap if requests.query_starts is None else {}
-            launch(plan_balanced, (config.workers,), self.device, *shared, variant=variant, num_warps=1, **overlap)
-
-    def _integers(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.int32, device=self.device)
+            launch(plan_balanced, (config.workers,), self.device, *shared, num_warps=1, **overlap)
 
 
 def most_tokens(heads: int) -> int:

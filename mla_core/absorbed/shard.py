@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from mla_core.runtime import checks
+from mla_core.runtime.composite import Composite
 
 MAX_WORLD, MAX_INTERLEAVE = 1 << 10, 1 << 20
 
 
 @dataclass(frozen=True)
-class Shard:
+class Shard(Composite):
     """Global position p lives on rank `p // interleave % world`, which keeps its positions in order with no gaps."""
 
     rank: int

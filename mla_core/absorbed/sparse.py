@@ -5,6 +5,7 @@ To the plan and the kernels each token is a request of its own, and its list is 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal, overload
 
 import torch
@@ -13,12 +14,14 @@ from mla_core.absorbed import bind
 from mla_core.absorbed.bind import Queries, Result
 from mla_core.absorbed.planner import Planner, most_tokens
 from mla_core.cache.kv_cache import KVCache
-from mla_core.kernels.common.pieces import Mode
+from mla_core.kernels.common.pieces import Batch, Mode
 from mla_core.kernels.plan.requests import ALL, Requests
 from mla_core.reference import decode as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import MAX_LENGTH, Scale
 from mla_core.runtime.compile import opaque
+from mla_core.tuning import decode as tuning
 
 MAX_SLOTS = (1 << 31) - 1
 
@@ -50,6 +53,7 @@ def sparse_attention(
     return_lse: Literal[True],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @opaque(bind.empty_result, writes=("workspace",))
+@bound
 def sparse_attention(
     q: Queries,
     cache: KVCache,
@@ -68,8 +72,9 @@ def sparse_attention(
     is listed twice counts twice. With `lengths`, `[T]`, only that many of a token's entries are read.
     """
     checks.instance("cache", cache, KVCache)
-    call = bind.check_call(q, cache, None, scale, q_scale, out, workspace, return_lse)
-    (tokens, heads, _), device, slots = call.parts[0].shape, cache.device, cache.capacity
+    query, first = bind.check_query(q, cache, "heads", scale, q_scale), bind.parts_of(q)[0]
+    bind.check_outputs(q, cache, out, workspace)
+    (tokens, heads, _), device, slots = first.shape, cache.device, cache.capacity
     checks.integer("q's head count", heads, 1)
     checks.integer("q's token count", tokens, 0, most_tokens(heads))
     checks.integer("the cache's slot count", slots, 0, MAX_SLOTS)
@@ -79,13 +84,13 @@ def sparse_attention(
         checks.tensor("lengths", lengths, (tokens,), checks.INDICES, device)
         if checks.values_wanted(device):
             checks.within("lengths", lengths, 0, width)
+
     if devices.uses_reference(device):
-        return bind.run_reference(
-            call, lambda q: reference.sparse_attention(q, cache, indices, scale=scale, lengths=lengths)
-        )
-    planner, lookup = (
-        Planner(cache.spec, heads, tokens, tokens, device),
-        bind.Lookup(indices, 1, Mode(sparse=True), slots),
-    )
-    planner.deal(Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0, tokens), lookup.mode)
-    return bind.run_kernels(call, planner, lookup)
+        out = bind.empty_result(q, cache) if out is None else out
+        formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, lengths=lengths)
+        return bind.run_reference(formula, q, query.scale, out, return_lse)
+    shape = tuning.Shape(cache.spec, heads, first.dtype, listed=True)
+    planner = Planner(cache.spec, heads, tokens, tokens, device)
+    batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, slots, Mode(sparse=True))
+    requests = Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0, tokens)
+    return bind.run_kernels(shape, query, cache, planner, batch, out, workspace, return_lse, unplanned=requests)

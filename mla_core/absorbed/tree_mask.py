@@ -6,12 +6,14 @@ import triton
 from mla_core.kernels.cache.indices import BITS, pack_rows
 from mla_core.reference import tree_mask as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import launch
+from mla_core.runtime.launch import allocate, launch
 from mla_core.tuning import copying
 
 
 @opaque(lambda mask: mask.new_empty(mask.shape[0], dtype=torch.int64))
+@bound
 def pack_tree_mask(mask: torch.Tensor) -> torch.Tensor:
     """A new int64 `[T]` whose bit j is `mask[token, j]`. One launch and no sync.
 
@@ -24,7 +26,7 @@ def pack_tree_mask(mask: torch.Tensor) -> torch.Tensor:
 
     if devices.uses_reference(mask.device):
         return reference.pack_tree_mask(mask)
-    packed = mask.new_empty(tokens, dtype=torch.int64)
+    packed = allocate((tokens,), torch.int64, mask.device)
     if tokens:
         grid = (triton.cdiv(tokens, copying.MASK_TOKENS),)
         operands = (mask.view(torch.uint8), mask.stride(0), packed, tokens, width)

@@ -1,27 +1,30 @@
-"""A pool of pages in one layout."""
+"""A pool of pages in one layout, and the checks and the launch that everything which writes it shares."""
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import torch
 import triton
 
-from mla_core.cache.store import check_keys, check_slots, check_targets, launch_store
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
+from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
 from mla_core.kernels.common.paging import Pool
-from mla_core.kernels.common.rows import Rows, is_regular
+from mla_core.kernels.common.rows import Rows, is_regular, rows_of
 from mla_core.reference import cache as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import constants, launch, operand
+from mla_core.runtime.composite import Composite
+from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, operand
 from mla_core.tuning import copying
 
+_NO_SLOT = -1
 
-class KVCache:
+
+class KVCache(Composite):
     """Wraps `storage`, `[pages, page_size, stored_width]` with any page stride, without copying it.
 
     Only under the plain layout is `storage[page, token]` a token's row. An FP8 cache holds
@@ -32,7 +35,7 @@ class KVCache:
     Past the last slot nothing is written, and NaN is read.
     """
 
-    _state = ("_spec", "_storage", "scale")  # See `tracing`.
+    _fields = ("_spec", "_storage", "_scale")
 
     def __init__(self, spec: CacheSpec, storage: torch.Tensor, scale: Scale = 1.0) -> None:
         checks.instance("spec", spec, CacheSpec)
@@ -85,26 +88,27 @@ class KVCache:
 
     @scale.setter
     def scale(self, scale: Scale) -> None:
-        spec, storage = self._spec, self._storage
-        self._scale = checks.scale("scale", scale, storage.device)
-        self._pool = Pool(
-            operand(storage),
-            storage.stride(0),
-            self._scale if spec.takes_scale else 1.0,
-            *constants((spec.page_size, spec.stored_width, *spec.segments)),
-        )
+        self._scale = checks.scale("scale", scale, self.device)
+        vars(self).pop("_parts", None)
 
     @property
     def pool(self) -> Pool:
         """The cache as kernels take it."""
-        return self._pool
+        spec, storage = self._spec, self._storage
+        return Pool(
+            operand(storage),
+            storage.stride(0),
+            self._scale if spec.takes_scale else UNSCALED,
+            *constants((spec.page_size, spec.stored_width, *spec.segments)),
+        )
 
-    @cached_property
+    @property
     def is_regular(self) -> bool:
         """Whether kernels can copy its pages 16 bytes at a time."""
         return is_regular(Rows(self._storage, self._storage.stride(0), 0))
 
     @opaque(writes=("_storage",))
+    @bound
     def write(
         self, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, *, skip_slot: int | None = None
     ) -> None:
@@ -118,11 +122,13 @@ class KVCache:
     def _empty_keys(
         self, slots: torch.Tensor, dtype: torch.dtype | None = None, **_: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        spec, new = self._spec, self._storage.new_empty
+        spec, count = self._spec, slots.shape[0]
         dtype = dtype or (torch.bfloat16 if spec.is_fp8 else spec.dtype)
-        return new(slots.shape[0], spec.latent_dim, dtype=dtype), new(slots.shape[0], spec.rope_dim, dtype=dtype)
+        latent, k_rope = (allocate((count, width), dtype, self.device) for width in (spec.latent_dim, spec.rope_dim))
+        return latent, k_rope
 
     @opaque(_empty_keys)
+    @bound
     def read(
         self, slots: torch.Tensor, dtype: torch.dtype | None = None, *, skip_slot: int | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -130,7 +136,7 @@ class KVCache:
 
         `dtype` defaults to the cache's, and to bfloat16 for an FP8 cache.
         """
-        skip_slot = check_slots("slots", slots, self, skip_slot)
+        skip_slot = _check_slots("slots", slots, self, skip_slot)
         if dtype is not None and dtype not in checks.FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, checks.FLOATS))}")
         latent, k_rope = self._empty_keys(slots, dtype)
@@ -141,21 +147,22 @@ class KVCache:
         return latent, k_rope
 
     @opaque(writes=("_storage",))
+    @bound
     def copy(self, source_slots: torch.Tensor, target_slots: torch.Tensor, *, skip_slot: int | None = None) -> None:
         """Gives each target the bytes that its source had before the call; the two lists may overlap.
 
         A pair is skipped if either of its slots is.
         """
-        skip_slot = check_slots("source_slots", source_slots, self, skip_slot)
-        check_slots("target_slots", target_slots, self, skip_slot)
+        skip_slot = _check_slots("source_slots", source_slots, self, skip_slot)
+        _check_slots("target_slots", target_slots, self, skip_slot)
         count = len(source_slots)
         if len(target_slots) != count:
             raise ValueError(f"target_slots has {len(target_slots)} entries; it must have {count}, as source_slots has")
-        check_targets("target_slots", target_slots, source_slots, skip_slot)
+        _check_targets("target_slots", target_slots, source_slots, skip_slot)
         if devices.uses_reference(self.device):
             reference.copy(self, source_slots, target_slots, skip_slot)
             return
-        staging = operand(self._storage.new_empty(count, self._spec.stored_width))
+        staging = operand(allocate((count, self._spec.stored_width), self._storage.dtype, self.device))
         for to_staging in (True, False):
             self._launch(copy_kernel, count, skip_slot, source_slots, target_slots, staging, TO_STAGING=to_staging)
 
@@ -165,16 +172,70 @@ class KVCache:
         if count:
             keys, warps = copying.gather(self._spec)
             grid = (triton.cdiv(count, keys),)
-            launch(
-                kernel,
-                grid,
-                self.device,
-                self._pool,
-                *tensors,
-                count,
-                skip_slot,
-                self.capacity,
-                keys,
-                num_warps=warps,
-                **flags,
-            )
+            arguments = (self.pool, *tensors, count, skip_slot, self.capacity, keys)
+            launch(kernel, grid, self.device, *arguments, num_warps=warps, **flags)
+
+
+def _check_slots(name: str, slots: torch.Tensor, cache: KVCache, skip_slot: int | None) -> int:
+    """Checks a list of slots. Returns `skip_slot` as kernels and references take it."""
+    checks.tensor(name, slots, ("tokens",), checks.INDICES, cache.device)
+    if skip_slot is None:
+        skip_slot = _NO_SLOT
+    checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
+    if checks.values_wanted(cache.device):
+        checks.within(name, slots[_is_kept(slots, skip_slot)], 0, cache.capacity - 1)
+    return skip_slot
+
+
+def _check_targets(name: str, targets: torch.Tensor, sources: torch.Tensor | None, skip_slot: int) -> None:
+    """Refuses two writes to one slot, which would race. A pair whose source is skipped writes nothing."""
+    if checks.values_wanted(targets.device):
+        targets = targets if sources is None else targets[_is_kept(sources, skip_slot)]
+        slots, counts = targets[_is_kept(targets, skip_slot)].unique(return_counts=True)
+        if len(repeated := slots[counts > 1]):
+            raise ValueError(f"{name} holds {int(repeated[0])} more than once; a call may write a slot only once")
+
+
+def check_keys(
+    cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int | None
+) -> int:
+    """Checks the keys that a call stores, and their slots. Returns `skip_slot` as kernels and references take it."""
+    checks.tensor("latent", latent, ("tokens", cache.spec.latent_dim), checks.FLOATS, cache.device)
+    tokens = latent.shape[0]
+    checks.tensor("k_rope", k_rope, (tokens, cache.spec.rope_dim), checks.FLOATS, cache.device)
+    skip_slot = _check_slots("slots", slots, cache, skip_slot)
+    if slots.shape[0] > tokens:
+        raise ValueError(f"slots has {len(slots)} entries; it must have at most one for each of the {tokens} tokens")
+    _check_targets("slots", slots, None, skip_slot)
+    return skip_slot
+
+
+def launch_store(
+    cache: KVCache,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    k_rope: torch.Tensor,
+    skip_slot: int,
+    *,
+    queries: Queries | None = None,
+    heads: int = 0,
+    rotation: Rotation | None = None,
+    positions: torch.Tensor | None = None,
+    q_factor: torch.Tensor | None = None,
+) -> None:
+    """The one launch of `KVCache.write`, `update_cache` and `update_cache_`."""
+    tokens = latent.shape[0]
+    if not tokens:
+        return
+    in_place = queries is not None and queries.out is None
+    config = copying.store(cache.spec, in_place)
+    keys, vectors = NewKeys(rows_of(latent), rows_of(k_rope)), (slots, positions, q_factor)
+    grid = (triton.cdiv(tokens, config.keys) + triton.cdiv(tokens * heads, config.rows),)
+    bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
+    sizes = (tokens, slots.shape[0], skip_slot, *bounds, heads, config.keys, config.rows, in_place)
+    options = {"num_warps": config.warps, **devices.describe(cache.device).overlap}
+    launch(store_kernel, grid, cache.device, cache.pool, keys, queries, rotation, *vectors, *sizes, **options)
+
+
+def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
+    return (slots >= 0) & (slots.long() != skip_slot)

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 
 import torch
 
-from mla_core.cache.kv_cache import KVCache
-from mla_core.cache.store import check_keys, launch_store
+from mla_core.cache.kv_cache import KVCache, check_keys, launch_store
 from mla_core.kernels.cache.store import Queries, Rotation
 from mla_core.kernels.common.rows import rows_of
 from mla_core.reference import update as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import constants
+from mla_core.runtime.composite import Composite
+from mla_core.runtime.launch import UNSCALED, allocate, constants
 
 
 @dataclass(frozen=True, eq=False)
-class Rotary:
+class Rotary(Composite):
     """Rotary position embedding. `cos_sin` is `[positions, rope_dim]`: each pair's cosine, then each pair's sine.
 
     Pair i is columns `(i, i + rope_dim / 2)` in the "neox" style and `(2i, 2i + 1)` in the "gptj" style.
@@ -26,6 +27,8 @@ class Rotary:
 
     cos_sin: torch.Tensor
     style: str = "neox"
+
+    _watched = True  # The table is often a buffer of the model's, which the model may change.
 
     def __post_init__(self) -> None:
         checks.tensor("cos_sin", self.cos_sin, ("positions", "rope_dim"), checks.FLOATS)
@@ -35,10 +38,12 @@ class Rotary:
 
 
 def _empty_query(cache: KVCache, q_latent: torch.Tensor, q_scale: Scale | None = None, **_: object) -> torch.Tensor:
-    return q_latent.new_empty((*q_latent.shape[:2], cache.spec.width), dtype=None if q_scale is None else checks.FP8)
+    dtype = q_latent.dtype if q_scale is None else checks.FP8
+    return allocate((*q_latent.shape[:2], cache.spec.width), dtype, q_latent.device)
 
 
 @opaque(_empty_query, writes=("_storage",))
+@bound
 def update_cache(
     cache: KVCache,
     slots: torch.Tensor,
@@ -87,7 +92,7 @@ def update_cache(
         reference.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
         q_latent, q_rope = (reference.nan_where_lost(part, cache, slots, skip_slot) for part in (q_latent, q_rope))
         return out.copy_(reference.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
-    scale = 1.0 if q_scale is None else q_scale
+    scale = UNSCALED if q_scale is None else q_scale
     queries = Queries(rows_of(q_latent), rows_of(q_rope), rows_of(out), scale)
     launch_store(
         cache,
@@ -105,6 +110,7 @@ def update_cache(
 
 
 @opaque(writes=("_storage", "k_rope", "q_rope"))
+@bound
 def update_cache_(
     cache: KVCache,
     slots: torch.Tensor,
@@ -136,7 +142,7 @@ def update_cache_(
         rotated = reference.rotate(q_rope, rotary, positions)
         q_rope.detach().copy_(reference.nan_where_lost(rotated, cache, slots, skip_slot))
     else:
-        queries = Queries(None, rows_of(q_rope), None, 1.0)
+        queries = Queries(None, rows_of(q_rope), None, UNSCALED)
         launch_store(
             cache,
             slots,

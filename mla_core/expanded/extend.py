@@ -18,8 +18,9 @@ from mla_core.kernels.common.rows import rows_of
 from mla_core.merge import merge
 from mla_core.reference import prefill as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import launch
+from mla_core.runtime.launch import allocate, launch
 from mla_core.tuning import copying
 from mla_core.tuning import prefill as tuning
 
@@ -119,10 +120,11 @@ def _expand(
 
 
 @opaque(lambda table, chunk, **_: table.new_empty(chunk.keys, dtype=torch.int64))
+@bound
 def _slots(cache: KVCache, table: torch.Tensor, requests: torch.Tensor, chunk: Chunk) -> torch.Tensor:
     if devices.uses_reference(table.device):
         return reference.find_slots(table, cache.spec.page_size, requests[:-1], chunk.positions[:-1], chunk.key_starts)
-    slots = table.new_empty(chunk.keys, dtype=torch.int64)
+    slots = allocate((chunk.keys,), torch.int64, table.device)
     grid = (requests.shape[0] - 1, triton.cdiv(chunk.longest, copying.RUN_SLOTS))
     runs = (requests, chunk.positions, chunk.key_starts)
     launch(find_slots, grid, table.device, cache.pool, table, table.stride(0), *runs, slots, copying.RUN_SLOTS)
@@ -146,6 +148,7 @@ def _attend(
 
 
 @opaque(writes=("lse", "running"))
+@bound
 def _fold(
     out: torch.Tensor,
     lse: torch.Tensor,

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import torch
 
-from mla_core.kernels.common.rows import rows_of
+from mla_core import settings
+from mla_core.expanded import families
 from mla_core.kernels.prefill import schedule
-from mla_core.kernels.prefill.hopper import launch as hopper
-from mla_core.kernels.prefill.hopper.shared import ROWS
-from mla_core.kernels.prefill.portable import portable_prefill
+from mla_core.kernels.prefill.operands import Operands
 from mla_core.reference import prefill as reference
 from mla_core.runtime import checks, devices
+from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import constants, launch
+from mla_core.runtime.launch import allocate, launch, warn
 from mla_core.tuning import prefill as tuning
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 384, 256
 
 
 @opaque(lambda q, v, **_: q.new_empty(*q.shape[:2], v.shape[2]))
+@bound
 def prefill(
     q: torch.Tensor,
     k: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
@@ -51,7 +51,7 @@ def prefill(
     checks.instance("causal", causal, bool)
     shape = (*q.shape[:2], v.shape[2])
     if out is None:
-        out = q.new_empty(shape)
+        out = allocate(shape, q.dtype, q.device)
     else:
         checks.tensor("out", out, shape, checks.FLOATS, q.device)
         checks.writable("out", out)
@@ -61,40 +61,33 @@ def prefill(
         out.copy_(result)
         return (out, lse) if return_lse else out
 
-    lse = q.new_empty(shape[:2], dtype=torch.float32)
+    lse = allocate(shape[:2], torch.float32, q.device)
     if lse.numel():
-        _attend((q, own, rope, v), query_starts, key_starts, scale, causal, out, lse)
+        _run_kernels(Operands(q, own, rope, v, out), lse, query_starts, key_starts, scale, causal)
     return (out, lse) if return_lse else out
 
 
-def _attend(
-    inputs: hopper.Inputs,
+def _run_kernels(
+    operands: Operands,
+    lse: torch.Tensor,
     query_starts: torch.Tensor,
     key_starts: torch.Tensor,
     scale: float,
     causal: bool,
-    out: torch.Tensor,
-    lse: torch.Tensor,
 ) -> None:
-    q, own, _, v = inputs
-    (tokens, heads, width), gpu = q.shape, devices.describe(q.device)
-    requests, widths = query_starts.shape[0] - 1, (width, own.shape[2], v.shape[2])
-    records = q.new_empty(schedule.schedule_size(requests), dtype=torch.int32)
-    batch = schedule.PrefillBatch(records, requests + 2, heads, int(causal), tuning.cached_keys(width, v.shape[2]))
-    extents = (query_starts, key_starts, requests, tokens, v.shape[0], heads, records)
-    scale *= math.log2(math.e)
-    if devices.family(gpu) == "hopper" and v.numel():  # TMA cannot describe an empty tensor.
-        if (fast := tuning.hopper(*widths)) and hopper.takes(inputs, out):
-            launch(schedule.plan_tiles, (1,), q.device, *extents, ROWS.value, num_warps=8, **gpu.overlap)
-            hopper.attend(gpu.processors, inputs, out, lse, scale, batch, fast)
-            return
-        warnings.warn(hopper.UNSUITED, stacklevel=4)
-    config = tuning.portable(gpu, *widths)
-    launch(schedule.plan_tiles, (1,), q.device, *extents, config.rows, num_warps=8, **gpu.overlap)
-    operands = (None if tensor is None else rows_of(tensor) for tensor in (*inputs, out))
-    grid = (schedule.most_tickets(requests, tokens, heads, config.rows),)
-    arguments = (*operands, lse, scale, *batch, constants(config))
-    launch(portable_prefill, grid, q.device, *arguments, num_warps=config.warps, num_stages=config.stages)
+    """Writes a schedule of tiles, and attends to them."""
+    (tokens, heads, width), (keys, _, value_width) = operands.q.shape, operands.v.shape
+    requests, gpu = query_starts.shape[0] - 1, devices.describe(lse.device)
+    family, obstacles = families.choose(operands, gpu, settings.kernels())
+    if obstacles and keys:
+        warn(f"prefill runs the slower {family.name} kernel: {obstacles[0]}")
+    plan = family.plan_config(operands, requests, gpu)
+
+    records = allocate((schedule.schedule_size(requests),), torch.int32, lse.device)
+    extents = (query_starts, key_starts, requests, tokens, keys, heads)
+    launch(schedule.plan_tiles, (1,), lse.device, *extents, records, plan.rows, num_warps=8, **gpu.overlap)
+    batch = schedule.PrefillBatch(records, requests + 2, heads, int(causal), tuning.cached_keys(width, value_width))
+    family.attend(plan.workers, batch, operands, lse, scale * math.log2(math.e), family.config(operands, gpu))
 
 
 def check_width(name: str, width: int, most: int) -> None:

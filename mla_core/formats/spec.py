@@ -8,6 +8,7 @@ import torch
 from mla_core.formats.layouts import GROUP, LAYOUTS, Segments
 from mla_core.formats.tokens import FORMATS, Fields, Format
 from mla_core.runtime import checks
+from mla_core.runtime.composite import Composite
 
 CACHE_DTYPES = (*checks.FLOATS, checks.FP8)
 LATENT_DIMS = (16, 32, 64, 128, 256, 512)
@@ -16,7 +17,7 @@ MAX_PAGE_SIZE = 1 << 20  # Keeps offsets inside a page within 32 bits.
 
 
 @dataclass(frozen=True)
-class CacheSpec:
+class CacheSpec(Composite):
     """All that is needed to read a page. The layouts have the same size, so a shape cannot reveal one.
 
     In the "uniform" format every value has `dtype`. "fp8_ds_mla" is DeepSeek-V3.2's packed token of 656 bytes: an
@@ -45,13 +46,6 @@ class CacheSpec:
         for name, only in self.codec.requires.items():
             if (value := getattr(self, name)) != only:
                 raise ValueError(f"{name} is {value!r}; the {self.format} format needs {only!r}")
-
-    def __hash__(self) -> int:
-        return self._hash  # Every call of an op looks its config up by the spec.
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.page_size, self.latent_dim, self.rope_dim, self.dtype.itemsize))
 
     @property
     def codec(self) -> Format:

@@ -12,7 +12,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 NO_PAGE = 1 << 40  # Past any pool, and small enough that its slots have 64 bits.
 MAX_LENGTH = 1 << 30  # Of a request; keeps positions within 32 bits.
-_LEAST_FLOAT, _MOST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+LEAST_SCALE, MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 Scale = float | torch.Tensor
 """A factor from stored to real values: a number, or a one-element float32 tensor on the device."""
@@ -67,7 +67,7 @@ def integer(name: str, value: object, least: int, most: int | None = None) -> No
 def positive(name: str, value: object) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
-    if not _LEAST_FLOAT <= value <= _MOST_FLOAT:
+    if not LEAST_SCALE <= value <= MOST_SCALE:
         raise ValueError(f"{name} is {value}; it must be positive and finite in float32")
     return float(value)
 

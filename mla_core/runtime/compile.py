@@ -7,12 +7,14 @@ every check and choice of an eager call. An eager call goes straight through.
 
 import ast
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree as pytree
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 Leaves = dict[str, list[Any]]
@@ -25,8 +27,8 @@ def opaque(returns: Callable[..., Any] | None = None, *, writes: tuple[str, ...]
     """
 
     def decorate(op: Op) -> Op:
-        code, name = op.__code__, _name(op)
-        positional, takes_out = code.co_varnames[: code.co_argcount], "out" in (op.__kwdefaults__ or ())
+        name, signature = f"{op.__module__}:{op.__qualname__}", inspect.getfullargspec(inspect.unwrap(op))
+        positional, takes_out = tuple(signature.args), "out" in signature.kwonlyargs
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling():
@@ -39,9 +41,8 @@ def opaque(returns: Callable[..., Any] | None = None, *, writes: tuple[str, ...]
                 copies = results[1:] + lse
                 results = [out, *copies]
             copies = [result for result in copies if isinstance(result, torch.Tensor)]
-            leaves: Leaves = {"reads": [], "writes": [], "ints": [], "floats": []}
-            recipe = _take_apart_each(arguments, ("out", *writes), leaves)
-            torch.ops.mla_core.call(name, repr(recipe), *leaves.values(), copies)
+            recipe, leaves = _take_apart(arguments, ("out", *writes))
+            torch.ops.mla_core.call(name, recipe, *leaves.values(), copies)
             return results[0] if len(results) == 1 else tuple(results)
 
         call.__code__ = call.__code__.replace(co_name=op.__name__)  # torch limits the compilations of a code object.
@@ -62,62 +63,66 @@ def _call(
 ) -> None:
     """`copies` receive the results that the op allocates itself, which come last."""
     leaves: Leaves = {"reads": reads, "writes": writes, "ints": ints, "floats": floats}
-    results = _resolve(name)(**{key: _put_together(part, leaves) for key, part in _parse(recipe)})
+    results = _resolve(name)(**_put_together(recipe, leaves))
     for copy, result in zip(reversed(copies), reversed(_as_list(results)), strict=False):
         copy.copy_(result)
 
 
-def _take_apart(name: str, value: Any, writes: tuple[str, ...], leaves: Leaves) -> tuple[str, Any]:
-    """Numbers stay out of the recipe, so that one which varies does not make torch compile again."""
-    if value is None or isinstance(value, (bool, str)):
-        return "constant", value
-    if isinstance(value, (torch.Tensor, int, float)):
-        if isinstance(value, torch.Tensor):
+def _take_apart(arguments: dict[str, Any], writes: tuple[str, ...]) -> tuple[str, Leaves]:
+    """The recipe is text, which torch can keep with a graph. It has no numbers, so that one which varies does not make
+    torch compile again.
+    """
+    leaves: Leaves = {"reads": [], "writes": [], "ints": [], "floats": [], "constants": []}
+    kinds = []
+    found, structure = pytree.tree_flatten_with_path(arguments)
+    for path, leaf in found:
+        if isinstance(leaf, torch.Tensor):
+            name = getattr(path[-1], "name", None) or getattr(path[-1], "key", None)  # Of an attribute or an argument.
             kind = "writes" if name in writes else "reads"
+        elif isinstance(leaf, (int, float)) and not isinstance(leaf, bool):
+            kind = "ints" if isinstance(leaf, int) else "floats"
         else:
-            kind = "ints" if isinstance(value, int) else "floats"
-        leaves[kind].append(value)
-        return kind, len(leaves[kind]) - 1
-    if isinstance(value, (torch.dtype, torch.device)):
-        return "dtype" if isinstance(value, torch.dtype) else "device", str(value)
-    if isinstance(value, (tuple, list)):
-        kind = _name(type(value)) if hasattr(value, "_fields") else "tuple"
-        return "tuple", (kind, tuple(_take_apart(name, item, writes, leaves) for item in value))
-    # A dataclass is its fields. Another class lists the attributes that make a working copy, in order.
-    names = value._state if hasattr(value, "_state") else value.__match_args__
-    return "object", (_name(type(value)), _take_apart_each({key: getattr(value, key) for key in names}, writes, leaves))
+            kind, leaf = "constants", _spell(leaf)
+        leaves[kind].append(leaf)
+        kinds.append(kind)
+    return repr((_outline(structure), kinds, leaves.pop("constants"))), leaves
 
 
-def _take_apart_each(values: dict[str, Any], writes: tuple[str, ...], leaves: Leaves) -> tuple[Any, ...]:
-    return tuple((name, _take_apart(name, value, writes, leaves)) for name, value in values.items())
+def _put_together(recipe: str, leaves: Leaves) -> dict[str, Any]:
+    structure, kinds, constants = _parse(recipe)
+    lists = {kind: iter(values) for kind, values in (leaves | {"constants": constants}).items()}
+    return pytree.tree_unflatten([next(lists[kind]) for kind in kinds], structure)
 
 
-def _put_together(recipe: tuple[str, Any], leaves: Leaves) -> Any:
-    match recipe:
-        case "constant", value:
-            return value
-        case "dtype", name:
-            return _resolve(name)
-        case "device", name:
-            return torch.device(name)
-        case "tuple", (kind, parts):
-            items = [_put_together(part, leaves) for part in parts]
-            return tuple(items) if kind == "tuple" else _resolve(kind)(*items)
-        case "object", (kind, parts):
-            value = object.__new__(_resolve(kind))
-            for name, part in parts:
-                object.__setattr__(value, name, _put_together(part, leaves))
-            return value
-    return leaves[recipe[0]][recipe[1]]
+def _outline(structure: pytree.TreeSpec) -> tuple[Any, ...]:
+    """As literals. torch cannot trace its own `treespec_dumps`."""
+    return _spell(structure.type), _spell(structure.context), [_outline(child) for child in structure.children()]
+
+
+@functools.cache
+def _parse(recipe: str) -> tuple[pytree.TreeSpec, list[str], list[Any]]:
+    def structure(kind: Any, context: Any, children: list[Any]) -> pytree.TreeSpec:
+        return pytree.TreeSpec(_unspell(*kind), _unspell(*context), [structure(*child) for child in children])
+
+    outline, kinds, constants = ast.literal_eval(recipe)
+    return structure(*outline), kinds, [_unspell(*constant) for constant in constants]
+
+
+def _spell(value: Any) -> tuple[str, Any]:
+    if isinstance(value, (torch.device, torch.dtype)):
+        return "device" if isinstance(value, torch.device) else "name", str(value)
+    if isinstance(value, type):
+        return "name", f"{value.__module__}:{value.__qualname__}"
+    # The one function in a pytree's structure is the "type" of every named tuple, whose name torch cannot trace.
+    return ("name", "collections:namedtuple") if callable(value) else ("literal", value)
+
+
+def _unspell(kind: str, text: Any) -> Any:
+    return _resolve(text) if kind == "name" else torch.device(text) if kind == "device" else text
 
 
 def _as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
-def _name(named: Any) -> str:
-    return f"{named.__module__}:{named.__qualname__}"
-
-
 _resolve = functools.cache(pkgutil.resolve_name)
-_parse = functools.cache(ast.literal_eval)

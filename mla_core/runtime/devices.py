@@ -1,7 +1,7 @@
-"""What a device offers, and which family of kernels runs on it."""
+"""What a device offers, and which kernels may run on it."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,8 +9,6 @@ import triton
 from mla_core import settings
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # Triton decides this when it is imported.
-
-Family = Literal["hopper", "portable", "torch"]
 
 
 class Device(NamedTuple):
@@ -29,6 +27,21 @@ class Device(NamedTuple):
     def overlap(self) -> dict[str, Any]:
         """The launch option that lets a kernel start while the one before it drains, where there is one."""
         return {"launch_pdl": True} if self.is_nvidia and int(self.arch[2:]) >= 90 else {}
+
+    def obstacle(self, arch: str | None, kernels: str) -> str | None:
+        """Why kernels that are written for `arch` may not run here under that value of `MLA_KERNELS`, if so."""
+        if arch is None:
+            return None
+        if kernels == "portable":
+            return "MLA_KERNELS=portable"
+        if INTERPRETED and self.arch in ("cpu", arch):
+            return "Triton's interpreter is on"
+        return None if self.arch == arch else f"{self.name} is {self.arch}, not {arch.upper()}"
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether ops run their PyTorch references in place of kernels."""
+        return settings.kernels() == "torch" or (self.arch == "cpu" and not INTERPRETED)
 
 
 # The interpreter runs programs one after another; a few are enough to cut requests as a GPU would.
@@ -65,14 +78,5 @@ def describe(device: torch.device) -> Device:
     return Device(gpu.name, arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
-def family(device: Device) -> Family:
-    """The fastest family allowed. An op falls back from "hopper" to "portable" for shapes it lacks there."""
-    wanted = settings.kernels()
-    if wanted == "torch" or (device.arch == "cpu" and not INTERPRETED):
-        return "torch"
-    return "hopper" if wanted == "auto" and device.arch == "sm90" and not INTERPRETED else "portable"
-
-
 def uses_reference(device: torch.device) -> bool:
-    """Whether ops on this device run their PyTorch references in place of kernels."""
-    return family(describe(device)) == "torch"
+    return describe(device).uses_reference

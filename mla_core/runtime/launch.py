@@ -1,32 +1,69 @@
-"""How arguments get from the host to a kernel."""
+"""What an op does to a device: it allocates tensors and launches kernels. `binding` records both."""
 
 import functools
-from typing import Any
+import inspect
+import warnings
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
+from torch.compiler import is_dynamo_compiling
 
-Variant = tuple[Any, ...] | None
+from mla_core.runtime.devices import INTERPRETED
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+UNSCALED = 1.0
+"""The scale of a tensor that has none. `binding` knows this object for a constant."""
 
 
-def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, variant: Variant = None, **options: Any
-) -> None:
-    """Starts `kernel` on `device`'s current stream, whichever device is current.
+class Launch(NamedTuple):
+    kernel: Any
+    compiled: Any  # None in the interpreter.
+    grid: tuple[int, ...]
+    device: torch.device
+    args: tuple[Any, ...]
+    options: dict[str, Any]
 
-    A `variant` spares Triton's search for the compiled kernel, which costs several times the launch itself. Launches
-    of one kernel with equal variants must have equal dtypes, alignments, constants and options.
-    """
-    key, index = (kernel.fn, device, variant), device.index if device.type == "cuda" else -1
+
+class Recording(NamedTuple):
+    """What one call of an op asked for. Its launches have not been made."""
+
+    launches: list[Launch]
+    allocations: list[torch.Tensor]
+    warnings: list[str]
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """Starts `kernel` on `device`'s current stream, whichever device is current. Only constants may go by keyword."""
+    index = device.index if device.type == "cuda" else -1
+    record = None if INTERPRETED and index >= 0 else recording.get()  # The interpreter cannot follow a GPU's address.
     with torch.cuda.device(index):
         torch.cuda.set_device(index)  # A new thread has no CUDA context until this, and TMA's encoder needs one.
-        if variant is not None and (compiled := _compiled.get(key)):
-            compiled[(*grid, 1, 1)](*args, stream=triton.runtime.driver.active.get_current_stream(index))
-        else:
-            _compiled[key] = kernel[grid](*args, enable_fp_fusion=True, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=record is not None, enable_fp_fusion=True, **options)
+    if record is not None and (compiled is not None or INTERPRETED):  # A compile hook may have skipped the kernel.
+        record.launches.append(Launch(kernel, compiled, grid, device, args, options))
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A new tensor for a kernel to write: a result, or scratch."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if not is_dynamo_compiling() and (record := recording.get()) is not None:
+        record.allocations.append(tensor)
+    return tensor
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into this package."""
+    if (record := recording.get()) is not None:
+        record.warnings.append(message)
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("mla_core."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def operand(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from mla_core.kernels.decode.portable import PortableDecodeConfig
 from mla_core.kernels.plan.balanced import PlanConfig
 from mla_core.kernels.plan.invariant import MAX_SPLITS
 from mla_core.runtime.checks import FP8
-from mla_core.runtime.devices import Device, Family
+from mla_core.runtime.devices import Device
 
 BLOCK_ROWS = (16, 32, 64)
 SLACK = 3.875  # In binades; see `softmax.update`. More would leave float16 less room below.
@@ -31,19 +31,23 @@ BUDGETS: dict[str, dict[str, Any]] = {
 }
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
-AttendConfig = HopperDecodeConfig | PortableDecodeConfig
-
 
 class Shape(NamedTuple):
+    """All of a call that the choice of its kernels depends on."""
+
     spec: CacheSpec
     request_rows: int  # Heads x the longest query.
     query_dtype: torch.dtype
     listed: bool = False  # Whether the keys are lists of slots, as in sparse attention.
     batch_invariant: bool = False
+    regular: bool = True  # Whether every row of every operand can be copied 16 bytes at a time.
 
 
 class DecodeConfig(NamedTuple):
-    attend: AttendConfig
+    """What a family's two kernels are launched with."""
+
+    workers: int
+    attend: Any  # The family's own.
     combine: CombineConfig
     programs: int  # Of the merge, for each worker.
     partial_dtype: torch.dtype  # Also that of the weights and the values in their product.
@@ -62,10 +66,11 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     return None
 
 
-@functools.cache
-def plan_config(spec: CacheSpec, device: Device, family: Family) -> PlanConfig:
-    if family == "hopper" and not hopper_obstacle(spec, query_dtypes(spec, device)[0]):
-        return PlanConfig(device.processors, block_rows=64, start_cost=2)
+def hopper_plan(device: Device) -> PlanConfig:
+    return PlanConfig(device.processors, block_rows=64, start_cost=2)
+
+
+def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     # Where shared memory is short, whole tiles of keys are worth more than rows.
     block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, spec.dtype, rows, 64, device))
     return PlanConfig(device.processors, block_rows, start_cost=2)
@@ -86,21 +91,29 @@ def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant:
     return 2 * plan.workers * plan.block_rows
 
 
-@functools.cache
-def decode_config(shape: Shape, plan: PlanConfig, device: Device, family: Family) -> DecodeConfig:
-    spec, request_rows, query_dtype, listed, invariant = shape
-    rows = plan.block_rows
-    if not invariant:  # Kernels for fewer rows may sum in another order.
-        rows = min(size for size in BLOCK_ROWS if size >= min(request_rows, rows))
-    if family == "hopper" and not hopper_obstacle(spec, query_dtype):
-        attend: AttendConfig = HOPPER_FORMATS[spec.format](spec, rows, query_dtype, listed)
-        dtype = torch.float16 if spec.takes_scale else query_dtype
-    else:
-        attend = _portable(spec, rows, query_dtype, device)
-        widened = spec.codec.query_dtype or torch.float16
-        dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), widened)
-    combine = _combine(rows, plan)
-    return DecodeConfig(attend, combine, math.ceil(2 * rows * spec.value_dim / VECTOR.value / combine.vectors), dtype)
+def hopper_config(shape: Shape, plan: PlanConfig) -> DecodeConfig:
+    spec, query_dtype = shape.spec, shape.query_dtype
+    attend = HOPPER_FORMATS[spec.format](spec, _rows(shape, plan), query_dtype, shape.listed)
+    return _with_combine(attend, torch.float16 if spec.takes_scale else query_dtype, spec, plan)
+
+
+def portable_config(shape: Shape, plan: PlanConfig, device: Device) -> DecodeConfig:
+    spec, query_dtype = shape.spec, shape.query_dtype
+    widened = spec.codec.query_dtype or torch.float16
+    dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), widened)
+    return _with_combine(_portable(spec, _rows(shape, plan), query_dtype, device), dtype, spec, plan)
+
+
+def _rows(shape: Shape, plan: PlanConfig) -> int:
+    if shape.batch_invariant:  # Kernels for fewer rows may sum in another order.
+        return plan.block_rows
+    return min(size for size in BLOCK_ROWS if size >= min(shape.request_rows, plan.block_rows))
+
+
+def _with_combine(attend: Any, partial_dtype: torch.dtype, spec: CacheSpec, plan: PlanConfig) -> DecodeConfig:
+    combine = _combine(attend.rows, plan)
+    programs = math.ceil(2 * attend.rows * spec.value_dim / VECTOR.value / combine.vectors)
+    return DecodeConfig(plan.workers, attend, combine, programs, partial_dtype)
 
 
 def _combine(rows: int, plan: PlanConfig) -> CombineConfig:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import triton
 
@@ -12,6 +13,11 @@ from mla_core.runtime.devices import Device
 
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
 MAX_SPLITS = 16
+
+
+class PrefillPlanConfig(NamedTuple):
+    workers: int
+    rows: int  # Of a tile.
 
 
 def cached_keys(key_width: int, value_width: int) -> int:

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 
+import mla_core as mla
 from mla_core.bench import decode, decoders, runner, timer
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import LIBRARIES, Peers
@@ -60,7 +61,7 @@ def test_portable_kernels_can_be_given_less_shared_memory(device, monkeypatch):
     real = devices.describe(device)
     with decoders.portable_kernels(50_000):
         assert devices.describe(device) == real._replace(shared_bytes=50_000)
-        assert devices.family(real) == "portable"
+        assert mla.choose_decode(mla.CacheSpec(), 16, device=device).family == "portable"
     assert devices.describe(device) == real and os.environ["MLA_KERNELS"] == "auto"
 
 

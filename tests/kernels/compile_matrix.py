@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from mla_core import CacheSpec
+from mla_core.absorbed.families import FAMILIES
 from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH
 from mla_core.formats.spec import LATENT_DIMS, ROPE_DIMS
-from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
 from mla_core.testing.offline import GPUS
 from mla_core.tuning import decode as decode_tuning
 from mla_core.tuning import prefill as prefill_tuning
@@ -41,16 +41,23 @@ class Decode(NamedTuple):
     def __str__(self):
         return f"{self.arch}-{name_of(self.spec)}-{NAMES[self.query_dtype]}-{self.heads}-{self.variant}"
 
+    def shape(self):
+        modes = self.variant == "sparse", self.variant == "invariant"
+        return decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
+
+    def choose(self, shape):
+        """As outside the interpreter, which is on in this process."""
+        return next(f for f in FAMILIES if f.arch in (None, self.arch) and not f.obstacle(shape))
+
     def family(self):
-        return "hopper" if isinstance(next(iter(self.configs())), HopperDecodeConfig) else "portable"
+        return self.choose(self.shape()).name
 
     def configs(self):
         """Each with the width of the keys, or 0 if its shared memory does not depend on that."""
-        gpu = GPUS[self.arch]
-        plan = decode_tuning.plan_config(self.spec, gpu, best_family(gpu))
-        modes = self.variant == "sparse", self.variant == "invariant"
-        shape = decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
-        config = decode_tuning.decode_config(shape, plan, gpu, best_family(gpu))
+        gpu, shape = GPUS[self.arch], self.shape()
+        usual = shape._replace(query_dtype=decode_tuning.query_dtypes(self.spec, gpu)[0])
+        plan = self.choose(usual).plan_config(self.spec, gpu)
+        config = self.choose(shape).config(shape, plan, gpu)
         if self.variant == "invariant":
             return {config.attend: self.spec.width, decode_tuning.invariant_combine_config(self.spec): 0}
         return {config.attend: self.spec.width, plan: 0, (type(config.attend), config.combine): 0}

@@ -1,12 +1,15 @@
 """Every public function refuses a bad argument at once, with a message that names it, and writes nothing."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 
 import mla_core as mla
+from mla_core.runtime import binding
 from mla_core.testing.pools import all_bytes
 from tests.public.calls import (
     CALLS,
@@ -84,9 +87,21 @@ def test_every_public_name_has_a_call():
     assert sorted(CALLS) == sorted(public_names())
 
 
+@pytest.fixture(params=[False, True], ids=["at first", "after a good call"])
+def scene(request, name, device):
+    """A good call leaves a binding, whose replay would check nothing. The slow interpreter need not run that call."""
+    binding.forget()
+    with mock.patch.object(InterpretedFunction, "run"):
+        scene = make_scene(device)
+        if request.param:
+            public(name)(**arguments_of(name, scene))
+            scene.step = scene.builder.build(scene.page_table, scene.kv_lens, scene.query_starts, scene.max_query_len)
+    return scene
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_each_fault_in_each_argument(name, device, monkeypatch):
-    scene, missed = make_scene(device), {}
+def test_each_fault_in_each_argument(name, scene, device, monkeypatch):
+    missed = {}
     arguments, before = arguments_of(name, scene), bytes_of(scene, workspace=True)
     for key, label, bad in spoiled_calls(name, arguments):
         if label in for_call(LEGAL, name):
@@ -250,11 +265,8 @@ VALUES = [
         for row in rows
     ],
 )
-def test_mismatches_limits_and_values_on_the_device(name, change, message, check, device, monkeypatch):
+def test_mismatches_limits_and_values_on_the_device(name, change, message, check, scene, monkeypatch):
     monkeypatch.setenv("MLA_CHECK", check)
-    if device.type == "cpu":
-        monkeypatch.setenv("MLA_KERNELS", "torch" if "workspace has" not in message else "auto")
-    scene = make_scene(device)
     arguments = arguments_of(name, scene) | change(scene)
     before = bytes_of(scene, workspace=True)
     with pytest.raises((ValueError, TypeError), match=message):

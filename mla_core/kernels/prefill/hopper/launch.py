@@ -9,40 +9,28 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.prefill.hopper.kernel import hopper_prefill
 from mla_core.kernels.prefill.hopper.shared import HALF, HopperPrefillConfig
+from mla_core.kernels.prefill.operands import Operands
 from mla_core.kernels.prefill.schedule import PrefillBatch
 from mla_core.runtime.launch import constants, launch
 
-Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]
-"""Queries, each head's own keys, the keys that the heads share, and values."""
-
-UNSUITED = (
-    "prefill runs the slower portable kernel: the Hopper kernel needs key widths that are multiples of 32, up to 256, "
-    "a value width of 64, 128 or 256, and tensors that start at a multiple of 16 bytes, with strides that are "
-    "positive multiples of 16 elements and below 2^31"
+NEEDS = (
+    "the Hopper kernel needs key widths that are multiples of 32, up to 256, a value width of 64, 128 or 256, and "
+    "tensors that start at a multiple of 16 bytes, with strides that are positive multiples of 16 elements "
+    "and below 2^31"
 )
 
 
-def takes(inputs: Inputs, out: torch.Tensor) -> bool:
-    """TMA takes no stride of 0."""
-    tensors = [tensor for tensor in (*inputs, out) if tensor is not None]
-    return is_regular(*map(rows_of, tensors)) and all(0 not in _strides(tensor) for tensor in tensors)
+def takes(operands: Operands) -> bool:
+    """Whether TMA can describe them. It takes no empty tensor, and no stride of 0."""
+    tensors = [tensor for tensor in operands if tensor is not None]
+    return is_regular(*map(rows_of, tensors)) and all(0 not in (*t.shape, *_strides(t)) for t in tensors)
 
 
 def attend(
-    programs: int,
-    inputs: Inputs,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    scale: float,
-    batch: PrefillBatch,
-    config: HopperPrefillConfig,
+    workers: int, batch: PrefillBatch, operands: Operands, lse: torch.Tensor, scale: float, config: HopperPrefillConfig
 ) -> None:
-    arguments = (*_descriptors(*inputs, config), rows_of(out), lse, scale, *batch, constants(config))
-    dtypes = (inputs[0].dtype, out.dtype)
-    variant = (config, out.shape[2], dtypes)
-    launch(
-        hopper_prefill, (programs,), out.device, *arguments, variant=variant, num_warps=4, maxnreg=168, launch_pdl=True
-    )
+    arguments = (*_descriptors(*operands[:4], config), rows_of(operands.out), lse, scale, *batch, constants(config))
+    launch(hopper_prefill, (workers,), lse.device, *arguments, num_warps=4, maxnreg=168, launch_pdl=True)
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int]:

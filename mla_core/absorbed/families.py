@@ -1,0 +1,122 @@
+"""The kernel families of `decode` and `sparse_attention`. A new one is a class here, listed in `FAMILIES`."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mla_core.cache.kv_cache import KVCache
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.combine.portable import portable_combine
+from mla_core.kernels.common.operands import Output, Query
+from mla_core.kernels.common.pieces import Batch
+from mla_core.kernels.decode.hopper import launch as hopper
+from mla_core.kernels.decode.portable import portable_decode
+from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.runtime import devices
+from mla_core.runtime.devices import Device
+from mla_core.runtime.launch import constants, launch
+from mla_core.tuning import decode as tuning
+from mla_core.tuning.decode import DecodeConfig, Shape
+
+
+class Family(Protocol):
+    """Kernels that attend to the pieces of a plan and merge their partials. They must follow any family's plan."""
+
+    name: str  # As `Choice.family` gives it.
+    arch: str | None  # Of the GPUs that it is written for; None for any.
+
+    def obstacle(self, shape: Shape) -> str | None:
+        """Why it cannot take this shape, if it cannot."""
+
+    def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
+        """How many workers share a step, and how large their pieces are."""
+
+    def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
+        """The kernels' tiles for a shape that has no obstacle."""
+
+    def describe(self, config: DecodeConfig) -> str:
+        """For a start-up log."""
+
+    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        """Launches a program for each worker."""
+
+    def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        """Launches the merge of a balanced plan's partials."""
+
+
+class Hopper(Family):
+    """Gluon kernels that are built on SM90's wgmma and TMA."""
+
+    name, arch = "hopper", "sm90"
+
+    def obstacle(self, shape: Shape) -> str | None:
+        return tuning.hopper_obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
+
+    def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
+        return tuning.hopper_plan(gpu)
+
+    def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
+        return tuning.hopper_config(shape, plan)
+
+    def describe(self, config: DecodeConfig) -> str:
+        attend = config.attend
+        loader = f"TMA in boxes of {attend.box} tokens" if attend.box else "cp.async gather"
+        widen = ", keys widened to float16" if attend.widen else ""
+        return f"{attend.rows} rows, {attend.stages} stages, {loader}{widen}"
+
+    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        segments, box = cache.spec.segments, config.attend.box
+        maps = [hopper.describe(cache.storage, part, box) if box else None for part in (segments.latent, segments.rope)]
+        hopper.attend(config.workers, batch, query, cache.pool, out, config.attend, maps)
+
+    def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        hopper.combine((config.workers, config.programs), batch, cache.pool, out, config.combine)
+
+
+class Portable(Family):
+    """Triton kernels for any GPU, width, format and stride."""
+
+    name, arch = "portable", None
+
+    def obstacle(self, shape: Shape) -> str | None:
+        return None
+
+    def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
+        return tuning.portable_plan(spec, gpu)
+
+    def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
+        return tuning.portable_config(shape, plan, gpu)
+
+    def describe(self, config: DecodeConfig) -> str:
+        return f"{config.attend.rows} rows by {config.attend.keys} keys"
+
+    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        attend = config.attend
+        arguments = (*batch[:-1], constants(batch.mode), query, cache.pool, out, constants(attend))
+        options = {"num_warps": attend.warps, "num_stages": attend.stages, **devices.describe(cache.device).overlap}
+        options |= {"maxnreg": attend.registers} if attend.registers else {}
+        launch(portable_decode, (config.workers,), cache.device, *arguments, **options)
+
+    def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+        arguments = (batch.plan, batch.heads, batch.total_rows, out, cache.pool.scale, constants(config.combine))
+        options = {"num_warps": config.combine.warps, **devices.describe(cache.device).overlap}
+        launch(portable_combine, (config.workers, config.programs), cache.device, *arguments, **options)
+
+
+FAMILIES: Sequence[Family] = (Hopper(), Portable())
+"""In the order in which they are tried. The last has no obstacles."""
+
+
+def choose(shape: Shape, gpu: Device, kernels: str) -> tuple[Family, list[str]]:
+    """The first family that can run under that value of `MLA_KERNELS`, and the obstacle of each one before it."""
+    obstacles = []
+    for family in FAMILIES:
+        if not (obstacle := gpu.obstacle(family.arch, kernels) or family.obstacle(shape)):
+            break
+        obstacles.append(obstacle)
+    return family, obstacles
+
+
+def plan_config(spec: CacheSpec, gpu: Device, kernels: str) -> PlanConfig:
+    """A plan is made before any query is seen, so the family that suits the cache's usual query decides it."""
+    usual = Shape(spec, 1, tuning.query_dtypes(spec, gpu)[0])
+    return choose(usual, gpu, kernels)[0].plan_config(spec, gpu)
