@@ -43,9 +43,10 @@ def _register() -> None:
 def _create_backend(runner: Any) -> Any:
     _check_version()
     with _blaming_the_version():
-        from mla_sglang.backend.attention import Backend
+        from mla_sglang.backend import attention, hooks
 
-        return Backend(runner)
+        hooks.install()
+        return attention.Backend(runner)
 
 
 def _around_step(function: str, args: Any, step: Callable[[Any], None]) -> None:

@@ -15,7 +15,6 @@ from sglang.srt.runtime_context import attention_backends, get_exec, get_paralle
 
 import mla_core as mla
 from mla_sglang import NAME, arguments
-from mla_sglang.backend import hooks
 from mla_sglang.backend.metadata import Metadata, count_pairs, should_expand
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,6 @@ class Backend(AttentionBackend):
         super().__init__()
         self.layers = [module for module in runner.model.modules() if isinstance(module, DeepseekV2AttentionMLA)]
         arguments.refuse([*arguments.model_refusals(runner.model_config), *_refusals(runner, self.layers)])
-        hooks.install()
         model, drafting, layout = runner.model_config, get_spec(), mla.settings.cache_layout()
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
         self.device, self.deterministic = runner.device, get_exec().deterministic.enable_deterministic_inference

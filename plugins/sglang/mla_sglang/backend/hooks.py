@@ -13,6 +13,7 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from mla_sglang import NAME, SGLANG_VERSION
+from mla_sglang.backend.attention import Backend, DraftSteps
 
 
 def choose_path(attention: Any, batch: Any) -> AttnForwardMethod:
@@ -31,7 +32,6 @@ def leave_rope_to_us(original: Callable, attention: Any, batch: Any) -> bool:
 
 def add_draft_backends(original: Callable, factory: Any, phase: str, table: dict, *args: Any, **options: Any) -> Any:
     """The drafter looks its backends up in tables of its own."""
-    from mla_sglang.backend.attention import Backend, DraftSteps
 
     def create() -> tuple[str, Any]:
         runner, steps = factory.draft_model_runner, factory.speculative_num_steps
@@ -42,8 +42,6 @@ def add_draft_backends(original: Callable, factory: Any, phase: str, table: dict
 
 def capture_draft_extend(original: Callable, worker: Any) -> None:
     """This phase gets a graph only if its backend's class is on a local list, so ours stands in for one that is."""
-    from mla_sglang.backend.attention import Backend
-
     if not isinstance(worker.draft_extend_attn_backend, Backend):
         return original(worker)
     module: Any = importlib.import_module("sglang.srt.speculative.eagle_worker_v2")
