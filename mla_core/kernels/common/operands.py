@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common.numerics import LN_2, LOG2_E, nan_unless, narrow, scalar
-from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pieces import Batch, Piece
 from mla_core.kernels.common.rows import Rows, row_start
 
@@ -46,9 +45,9 @@ def query_addresses(query: Query, batch: Batch, row: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
-def score_scale(query: Query, pool: Pool) -> tl.tensor:
+def score_scale(query: Query, cache_scale: tl.tensor) -> tl.tensor:
     """From a product of stored values to a base-2 exponent."""
-    return query.softmax_scale * LOG2_E * scalar(query.scale) * scalar(pool.scale)
+    return query.softmax_scale * LOG2_E * scalar(query.scale) * scalar(cache_scale)
 
 
 @triton.jit

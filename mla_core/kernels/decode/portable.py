@@ -66,7 +66,7 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
         sums = sums + (tl.zeros([config.rows, WIDTH], tl.float32),)
     if pool.rope.width > 0:
         q_rope = _load(rope_rows + tl.arange(0, pool.rope.width)[None, :], (row < piece.rows)[:, None], dtype)
-    mask, scale = masks.row_mask(batch, piece, row), operands.score_scale(query, pool)
+    mask, scale = masks.row_mask(batch, piece, row), operands.score_scale(query, pool.scale)
 
     valid = is_valid(batch, piece, pool, tl.arange(0, 1024), config.rows)
     operands.void_rows_past(out, batch, piece, tl.arange(0, out.width), config.rows)

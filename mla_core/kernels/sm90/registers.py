@@ -1,4 +1,4 @@
-"""Two things that a wgmma loop wants of its registers, and that only inline PTX can say."""
+"""What a wgmma loop wants of its registers, and only inline PTX can say."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ def pack(halves: gl.tensor) -> gl.tensor:
 @gluon.jit
 def unpack(packed: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], DTYPE.value, True, 2)
+
+
+@gluon.jit
+def pinned(integers: gl.tensor) -> gl.tensor:
+    """The same values, but nothing derived from them is hoisted out of a loop, where it would hold registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [integers], gl.int32, False, 1)
 
 
 @gluon.jit

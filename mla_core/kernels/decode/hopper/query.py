@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from mla_core.kernels.common.operands import Query, query_addresses
+from mla_core.kernels.common.operands import Query, query_addresses, score_scale
 from mla_core.kernels.common.pdl import await_previous_kernel
 from mla_core.kernels.common.pieces import Batch, Piece
 from mla_core.kernels.decode.hopper.shared import HALF, ROPE, ROWS, WHOLE_ROWS, QueryTiles
@@ -36,7 +36,13 @@ def await_query() -> None:
 
 @gluon.jit
 def convert_query(
-    batch: Batch, piece: Piece, query: Query, target: QueryTiles, FIRST: gl.constexpr, COUNT: gl.constexpr
+    batch: Batch,
+    piece: Piece,
+    query: Query,
+    cache_scale: gl.tensor,
+    target: QueryTiles,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
 ) -> None:
     """Writes 16-bit rows as `scores_widened` takes them: in float16, each scaled to the top of its range.
 
@@ -50,7 +56,7 @@ def convert_query(
     # A power of two scales exactly. This one puts the largest value in [2^14, 2^15).
     exponent = gl.maximum(largest.to(gl.float32), 1e-30).to(gl.int32, bitcast=True) & 0x7F800000
     factor = exponent.to(gl.float32, bitcast=True) * (1 / 16384)
-    target.factors.slice(FIRST, COUNT).store(factor)
+    target.scales.slice(FIRST, COUNT).store(factor * score_scale(query, cache_scale))
     inverse = (1 / factor)[:, None]
     _store(target.left, FIRST, left.to(gl.float32) * inverse)
     _store(target.right, FIRST, right.to(gl.float32) * inverse)

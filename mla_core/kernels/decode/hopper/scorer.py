@@ -25,6 +25,7 @@ from mla_core.kernels.decode.hopper.shared import (
     Tiles,
 )
 from mla_core.kernels.sm90 import ring
+from mla_core.kernels.sm90.registers import pinned
 from mla_core.kernels.sm90.ring import Turn
 
 ALL_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -44,22 +45,20 @@ def score_tiles(
     HEIGHT: gl.constexpr = config.rows if config.widen else ROWS
     SCORES: gl.constexpr = _scores_layout(HEIGHT, config.fp8 and not config.widen)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    row = gl.arange(0, HEIGHT, BY_ROW)
     product: gl.constexpr = scores_widened.multiply if config.widen else multiply
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
-        mask = _row_mask(batch, piece, row, q)
+        mask = _row_mask(batch, piece, _count(HEIGHT, BY_ROW), q)
         if config.widen:
             valid = _is_valid(batch, piece, pool, config)
             await_previous_kernel()
             mbarrier.wait(q.converted, (record - worker.first) & 1)
-            scale = operands.score_scale(query, pool) * q.factors.slice(0, HEIGHT).load(BY_ROW)
         else:
             start_query(batch, piece, query, q)
             valid = _is_valid(batch, piece, pool, config)
             await_query()
-            scale = operands.score_scale(query, pool)
+            scale = operands.score_scale(query, pool.scale)
 
         state = softmax.begin(gl.zeros([HEIGHT], gl.float32, BY_ROW), valid)
         begin = piece.begin
@@ -67,17 +66,19 @@ def score_tiles(
         if config.fp8 and not config.widen and _may_see_few_keys(batch, piece):
             turn = ring.turn_of(step, config.stages)
             scores = multiply_finely(q, piece.end >> 31, tiles, turn, SCORES, config)
-            scores = _mask(scores, batch, piece, mask, 0, tiles, turn)
-            state = _hand_on(state, scores, scale, probs, turn, piece.end == 1, config.slack)
+            scores = _mask(scores, batch, piece, mask, 0, tiles, turn, SCORES, config)
+            state = _hand_on(state, scores, scale, probs, turn, config.slack)
             begin += 1
-        for tile in range(begin, piece.end):
+        for tile in tl.range(begin, piece.end, disable_licm=config.widen and config.rows == ROWS and not config.packed):
             turn = ring.turn_of(step + tile - piece.begin, config.stages)
             scores = product(q, tile >> 31, tiles, turn, SCORES, config)
-            scores = _mask(scores, batch, piece, mask, tile * TILE, tiles, turn)
-            state = _hand_on(state, scores, scale, probs, turn, tile + 1 == piece.end, config.slack)
+            scores = _mask(scores, batch, piece, mask, tile * TILE, tiles, turn, SCORES, config)
+            if config.widen:  # Read again for each tile, since the product leaves no registers for them.
+                scale = q.scales.slice(0, HEIGHT).load(BY_ROW)
+            state = _hand_on(state, scores, scale, probs, turn, config.slack)
         piece = pieces.read_piece(batch, record)  # Again, so that it holds fewer registers during the loop.
         step += piece.end - piece.begin
-        operands.store_lse(out, piece, row, softmax.log2_sum(state))
+        operands.store_lse(out, piece, _count(HEIGHT, BY_ROW), softmax.log2_sum(state))
         if config.rows < ROWS:
             operands.void_rows_past(out, batch, piece, gl.arange(0, out.width, ALL_THREADS), config.rows)
     # Only now: admitted earlier, the merge's programs would crowd onto the first SMs to finish.
@@ -90,6 +91,11 @@ def _scores_layout(height: int, fp8_product: bool) -> object:
     if height < 64:
         return gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32 if fp8_product else 16])
+
+
+@gluon.jit
+def _count(END: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return pinned(gl.arange(0, END, LAYOUT))
 
 
 @gluon.jit
@@ -109,7 +115,7 @@ def _row_mask(batch: Batch, piece: Piece, row: gl.tensor, q: QueryTiles) -> mask
 def _is_valid(batch: Batch, piece: Piece, pool: Pool, config: HopperDecodeConfig) -> gl.tensor:
     """This runs while the query is on its way. Most pieces take one round of loads."""
     ENTRIES: gl.constexpr = 256 if pool.page_size >= 16 else 2048
-    return is_valid(batch, piece, pool, gl.arange(0, ENTRIES, ALL_THREADS), config.rows)
+    return is_valid(batch, piece, pool, _count(ENTRIES, ALL_THREADS), config.rows)
 
 
 @gluon.jit
@@ -124,15 +130,25 @@ def _may_see_few_keys(batch: Batch, piece: Piece) -> gl.tensor:
 
 @gluon.jit
 def _mask(
-    scores: gl.tensor, batch: Batch, piece: Piece, mask: masks.RowMask, start: gl.tensor, tiles: Tiles, turn: Turn
+    scores: gl.tensor,
+    batch: Batch,
+    piece: Piece,
+    mask: masks.RowMask,
+    start: gl.tensor,
+    tiles: Tiles,
+    turn: Turn,
+    SCORES: gl.constexpr,
+    config: HopperDecodeConfig,
 ) -> gl.tensor:
-    """The loader has read a list already, and few tiles of a request have keys to hide."""
-    BY_KEY: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
-    if batch.mode.sparse:
-        scores = masks.hide_unlisted(scores, tiles.validity.index(2 * turn.stage).load(BY_KEY)[None, :])
-    elif start + TILE > mask.common:
-        own = mask.own if batch.tree is None else mask.own.load(gl.SliceLayout(1, scores.type.layout))
-        column = gl.arange(0, TILE, BY_KEY)
+    """Hides the keys that a row does not see, and leaves the scores in the softmax's layout."""
+    if batch.mode.sparse:  # The loader has read the list already.
+        validity = tiles.validity.index(2 * turn.stage).load(gl.SliceLayout(0, scores.type.layout))
+        scores = masks.hide_unlisted(scores, validity[None, :])
+    if config.widen:
+        scores = scores_widened.turn_round(scores, SCORES)
+    if not batch.mode.sparse and start + TILE > mask.common:  # Few tiles have keys to hide.
+        own = mask.own if batch.tree is None else mask.own.load(gl.SliceLayout(1, SCORES))
+        column = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
         scores = masks.hide_unseen(scores, batch, piece, masks.RowMask(mask.common, own), start, column)
     return scores
 
@@ -144,7 +160,6 @@ def _hand_on(
     scale: gl.tensor,
     probs: Probabilities,
     turn: Turn,
-    last: gl.tensor,
     SLACK: gl.constexpr,
 ) -> Softmax:
     """One step of the softmax, handed on to the value warpgroups."""
@@ -152,8 +167,7 @@ def _hand_on(
     state, matrix, decay = softmax.update(state, scores, scale, probs.matrices.dtype, SLACK)
     probs.matrices.index(turn.stage).slice(0, HEIGHT).store(matrix.to(probs.matrices.dtype))
     probs.decays.index(turn.stage).slice(0, HEIGHT).store(decay)
-    if last:
-        probs.norms.index(turn.stage).slice(0, HEIGHT).store(softmax.normaliser(state.row_sum))
+    probs.norms.index(turn.stage).slice(0, HEIGHT).store(softmax.normaliser(state.row_sum))
     fence_async_shared()
     ring.signal(probs.scored, turn)
     return state

@@ -34,7 +34,10 @@ from mla_core.kernels.sm90.ring import Turn
 def multiply(
     q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
 ) -> gl.tensor:
-    """As `scores.multiply`. Where strips have scales of their own, the sum so far is kept in units of the latest."""
+    """A tile's raw scores, `[rows, keys]`, for `turn_round`. The arguments are those of `scores.multiply`.
+
+    Where strips have scales of their own, the sum so far is kept in units of the latest.
+    """
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.rows, 16])
     BY_KEY: gl.constexpr = gl.SliceLayout(1, SUMS)
     scores, unit = gl.zeros([TILE, config.rows], gl.float32, SUMS), gl.zeros([TILE], gl.float32, BY_KEY)
@@ -45,7 +48,7 @@ def multiply(
             if config.packed:
                 unit, old = _next_unit(unit, scales_of(tiles[side], turn, strip, BY_KEY)), unit
                 if side + strip > 0:
-                    scores = _times(old / unit, scores)
+                    scores = _times(old * _inverse(unit), scores)
             query = queries.index(zero + strip), queries.index(zero + 2 + strip)
             scores = _start(as_strips(tiles[side], turn).index(strip), query, scores, side + strip > 0)
 
@@ -57,14 +60,15 @@ def multiply(
     else:
         ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
         scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True)
-    return _turn_round(warpgroup_mma_wait(0, deps=[scores]), SCORES)
+    return warpgroup_mma_wait(0, deps=[scores]).permute((1, 0))
 
 
 @gluon.jit
 def _start(keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr) -> gl.tensor:
     """Starts `keys @ query.T`, `STEP` pairs of bytes at a time. One step's products run while the next is widened."""
     WIDTH: gl.constexpr = keys.shape[1]
-    STEP: gl.constexpr = WIDTH if sums.shape[1] < ROWS else 32  # 64 rows leave no registers for more.
+    TIGHT: gl.constexpr = sums.shape[1] == ROWS  # 64 rows leave registers for only a few widened keys.
+    STEP: gl.constexpr = 32 if TIGHT else WIDTH
     for first in gl.static_range(0, WIDTH, STEP):
         widened = _widen(keys.slice(first, STEP, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2)))
         for part in gl.static_range(2):
@@ -82,6 +86,12 @@ def _next_unit(unit: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _inverse(unit: gl.tensor) -> gl.tensor:
+    """To the last bit but one, without the tests for a subnormal that a division makes."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [unit], gl.float32, True, 1)
+
+
+@gluon.jit
 def _times(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
     return warpgroup_mma_wait(0, deps=[sums]) * factors[:, None]
 
@@ -95,9 +105,9 @@ def _widen(pairs: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _turn_round(scores: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
-    """From `[keys, rows]` to `[rows, keys]`, so that a row's softmax stays inside one warp."""
-    turned = gl.allocate_shared_memory(gl.float32, [scores.shape[1], TILE], gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))
-    turned.store(scores.permute((1, 0)))
+def turn_round(scores: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    """The product leaves each warp some of the keys. This gives it some of the rows, for their softmax."""
+    turned = gl.allocate_shared_memory(gl.float32, [scores.shape[0], TILE], gl.SwizzledSharedLayout(8, 2, 4, [1, 0]))
+    turned.store(scores)
     sync_partition()  # Also because the probabilities may overwrite the rope tile, which every warp reads.
     return turned.load(SCORES)

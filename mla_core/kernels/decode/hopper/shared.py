@@ -57,12 +57,12 @@ class Tiles(NamedTuple):
 
 
 class QueryTiles(NamedTuple):
-    """A piece's query. For `scores_widened` each part is two float16 matrices, and each row has a factor."""
+    """A piece's query. For `scores_widened` each part is two float16 matrices, and each row has its own scale."""
 
     left: gl.shared_memory_descriptor
     right: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
-    factors: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
     converted: gl.shared_memory_descriptor  # Completes a phase when those are written; otherwise `()`.
     tree: gl.shared_memory_descriptor  # The bits of each row; without a tree, `()`.
 
@@ -72,7 +72,7 @@ class Probabilities(NamedTuple):
 
     matrices: gl.shared_memory_descriptor
     decays: gl.shared_memory_descriptor
-    norms: gl.shared_memory_descriptor  # Only with a piece's last tile.
+    norms: gl.shared_memory_descriptor  # Only those of a piece's last tile are read.
     scored: gl.shared_memory_descriptor
 
 

@@ -38,7 +38,7 @@ def sum_values(
     for record in tl.range(worker.first, worker.last, disable_licm=True):
         piece = pieces.read_piece(batch, record)
         if config.widen:
-            convert_query(batch, piece, query, q, SIDE * config.rows // 2, config.rows // 2)
+            convert_query(batch, piece, query, scale, q, SIDE * config.rows // 2, config.rows // 2)
         sums = _zeros(config)
         last = step + piece.end - piece.begin - 1
         for current in range(step, last + 1):
