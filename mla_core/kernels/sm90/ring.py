@@ -77,7 +77,7 @@ def wait_free(ring: gl.shared_memory_descriptor, turn: Turn) -> None:
 
 
 @gluon.jit
-def signal(ring: gl.shared_memory_descriptor, turn: Turn) -> None:
+def signal(ring: gl.shared_memory_descriptor, turn: Turn, pred: gl.tensor = True) -> None:
     """One arrival, once every warp of this partition has come this far."""
     sync_partition()
-    mbarrier.arrive(ring.index(turn.stage))
+    mbarrier.arrive(ring.index(turn.stage), pred=pred)

@@ -67,15 +67,18 @@ def score_tiles(
             turn = ring.turn_of(step, config.stages)
             scores = multiply_finely(q, piece.end >> 31, tiles, turn, SCORES, config)
             scores = _mask(scores, batch, piece, mask, 0, tiles, turn, SCORES, config)
-            state = _hand_on(state, scores, scale, probs, turn, config.slack)
+            state = _softmax_step(state, scores, scale, probs, turn, config.slack)
+            ring.signal(probs.scored, turn)
             begin += 1
-        for tile in tl.range(begin, piece.end, disable_licm=config.widen and config.rows == ROWS and not config.packed):
+        for tile in tl.range(begin, piece.end, disable_licm=config.widen and HEIGHT == ROWS and not config.packed):
             turn = ring.turn_of(step + tile - piece.begin, config.stages)
             scores = product(q, tile >> 31, tiles, turn, SCORES, config)
             scores = _mask(scores, batch, piece, mask, tile * TILE, tiles, turn, SCORES, config)
             if config.widen:  # Read again for each tile, since the product leaves no registers for them.
                 scale = q.scales.slice(0, HEIGHT).load(BY_ROW)
-            state = _hand_on(state, scores, scale, probs, turn, config.slack)
+            state = _softmax_step(state, scores, scale, probs, turn, config.slack)
+            # Always true. With it, the arriving thread is chosen once a piece, and not from a spilled thread id.
+            ring.signal(probs.scored, turn, pred=piece.begin >= 0)
         piece = pieces.read_piece(batch, record)  # Again, so that it holds fewer registers during the loop.
         step += piece.end - piece.begin
         operands.store_lse(out, piece, _count(HEIGHT, BY_ROW), softmax.log2_sum(state))
@@ -154,7 +157,7 @@ def _mask(
 
 
 @gluon.jit
-def _hand_on(
+def _softmax_step(
     state: Softmax,
     scores: gl.tensor,
     scale: gl.tensor,
@@ -162,12 +165,11 @@ def _hand_on(
     turn: Turn,
     SLACK: gl.constexpr,
 ) -> Softmax:
-    """One step of the softmax, handed on to the value warpgroups."""
+    """Takes a tile into the softmax, and leaves in shared memory what the value warpgroups need of it."""
     HEIGHT: gl.constexpr = scores.shape[0]
     state, matrix, decay = softmax.update(state, scores, scale, probs.matrices.dtype, SLACK)
     probs.matrices.index(turn.stage).slice(0, HEIGHT).store(matrix.to(probs.matrices.dtype))
     probs.decays.index(turn.stage).slice(0, HEIGHT).store(decay)
     probs.norms.index(turn.stage).slice(0, HEIGHT).store(softmax.normaliser(state.row_sum))
     fence_async_shared()
-    ring.signal(probs.scored, turn)
     return state
