@@ -153,6 +153,7 @@ def _check_current(step: Step) -> None:
 
 
 def check_values(cache: KVCache, step: Step, tokens: int) -> None:
+    step.builder.check_unchanged(step)
     first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
     live = first_key < local_lengths(step.kv_lens, step.shard)[:, None]
     checks.within("page_table", step.page_table[live], 0, len(cache.storage) - 1)

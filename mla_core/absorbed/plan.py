@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mla_core import settings
 from mla_core.absorbed.planner import Planner, check_sizes
 from mla_core.absorbed.shard import WHOLE, Shard, local_lengths
 from mla_core.formats.spec import CacheSpec
@@ -57,6 +58,9 @@ class MetadataBuilder(Planner, Composite):
     # The `identity` of the latest step. A compiled graph may move tensors, so None stands for any.
     planned: tuple[object, ...] | None = None
     planned_query_len = 0
+    # Under MLA_CHECK, copies of what it planned from. Once a graph holds `build`, a replay may plan unseen.
+    _copies: tuple[torch.Tensor, ...] = ()
+    _captured = False
 
     def __init__(
         self,
@@ -76,7 +80,7 @@ class MetadataBuilder(Planner, Composite):
         self.planned = ()
 
     def _traced_step(self, causal: bool = True, tree_mask: Any = None, shard: Any = None, **inputs: Any) -> Step:
-        self.planned, self.planned_query_len = None, 0
+        self.planned, self.planned_query_len, self._copies = None, 0, ()
         return Step(self, causal=causal, tree_mask=tree_mask, shard=WHOLE if shard is None else shard, **inputs)
 
     @opaque(_traced_step, writes=("plan", "split_counts"))
@@ -103,7 +107,16 @@ class MetadataBuilder(Planner, Composite):
         step = Step(self, page_table, kv_lens, query_starts, max_query_len, causal, tree_mask, shard)
         self._plan(step)
         self.planned, self.planned_query_len = step.identity, max_query_len
+        self._captured |= self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        is_watched = settings.check_values() and not self._captured
+        self._copies = (kv_lens.clone(), query_starts.clone()) if is_watched else ()
         return step
+
+    def check_unchanged(self, step: Step) -> None:
+        """The plan holds the lengths as they were, so a change after `build` would drop keys in silence."""
+        for name, copy in zip(("kv_lens", "query_starts"), self._copies, strict=False):
+            if not torch.equal(getattr(step, name), copy):
+                raise ValueError(f"{name} has changed since build; build the step again after each change")
 
     @bound
     def _plan(self, step: Step) -> None:

@@ -45,10 +45,9 @@ class Planner:
             splits = self._blocks * MAX_SPLITS.value + config.workers
             records = config.workers + self._blocks + -(-splits * SPLIT_RECORD.value // RECORD.value)
             self.plan_shape: tuple[int, ...] = (-(-max_tokens // tokens), records, RECORD.value)
-            # Tokens beyond `max_query_len` get none, and must not send the merge astray.
             self.split_counts = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         else:
-            # A record for each worker, for each cut, and for each row block once its band is filled up.
+            # A record for each worker, for each split block, and for each row block once its band is filled up.
             records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
             self.plan_shape = (records, RECORD.value)
 
@@ -62,7 +61,7 @@ class Planner:
             launch(plan_invariant, grid, self.device, *shared, *waves, num_warps=1)
         else:
             overlap = self.gpu.overlap if requests.query_starts is None else {}
-            launch(plan_balanced, (config.workers,), self.device, *shared, num_warps=1, **overlap)
+            launch(plan_balanced, (config.workers,), self.device, *shared, num_warps=tuning.PLAN_WARPS, **overlap)
 
 
 def most_tokens(heads: int) -> int:

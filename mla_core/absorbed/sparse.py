@@ -89,7 +89,7 @@ def sparse_attention(
         out = bind.empty_result(q, cache) if out is None else out
         formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, lengths=lengths)
         return bind.run_reference(formula, q, query.scale, out, return_lse)
-    shape = tuning.Shape(cache.spec, heads, first.dtype, listed=True)
+    shape = tuning.Shape(cache.spec, heads, first.dtype, sparse=True)
     planner = Planner(cache.spec, heads, tokens, tokens, device)
     batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, slots, Mode(sparse=True))
     requests = Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0, tokens)

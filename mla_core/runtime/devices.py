@@ -44,7 +44,7 @@ class Device(NamedTuple):
         return settings.kernels() == "torch" or (self.arch == "cpu" and not INTERPRETED)
 
 
-# The interpreter runs programs one after another; a few are enough to cut requests as a GPU would.
+# The interpreter runs programs one after another; a few are enough to split requests as a GPU would.
 CPU = Device("CPU", "cpu", processors=4, shared_bytes=227 * 1024)
 
 

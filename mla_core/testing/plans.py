@@ -1,4 +1,4 @@
-"""Reads a plan back, so that a test can assert where it cuts."""
+"""Reads a plan back, so that a test can assert where it splits."""
 
 import torch
 
@@ -32,4 +32,4 @@ def _piece(wave: torch.Tensor, split: FixedSplit) -> Piece:
 def read_split_blocks(step: Step) -> list[SplitBlock]:
     """One for each share of a merge."""
     records = step.builder.plan[: step.builder.config.workers].tolist()
-    return [cut for record in records if (cut := SplitBlock(*record[4:9])).rows]
+    return [block for record in records if (block := SplitBlock(*record[4:9])).rows]

@@ -29,6 +29,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
     "packed 16": {"value_registers": 136, "loader_registers": 72, "lanes": 8},
 }
+PLAN_WARPS = 1
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
 
@@ -38,7 +39,7 @@ class Shape(NamedTuple):
     spec: CacheSpec
     request_rows: int  # Heads x the longest query.
     query_dtype: torch.dtype
-    listed: bool = False  # Whether the keys are lists of slots, as in sparse attention.
+    sparse: bool = False  # Whether the keys are lists of slots.
     batch_invariant: bool = False
     regular: bool = True  # Whether every row of every operand can be copied 16 bytes at a time.
 
@@ -50,7 +51,7 @@ class DecodeConfig(NamedTuple):
     attend: Any  # The family's own.
     combine: CombineConfig
     programs: int  # Of the merge, for each worker.
-    partial_dtype: torch.dtype  # Also that of the weights and the values in their product.
+    partial_dtype: torch.dtype  # Also that of the probabilities and the values in their product.
 
 
 def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
@@ -85,7 +86,7 @@ def invariant_combine_config(spec: CacheSpec) -> InvariantCombineConfig:
 
 
 def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool) -> int:
-    """Two blocks for each worker; or, with fixed cuts, every split of every row of a wave."""
+    """Two blocks for each worker; or, under batch invariance, every fixed split of every row of a wave."""
     if batch_invariant:
         return MAX_SPLITS.value * heads * wave_tokens(heads, max_tokens)
     return 2 * plan.workers * plan.block_rows
@@ -93,7 +94,7 @@ def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant:
 
 def hopper_config(shape: Shape, plan: PlanConfig) -> DecodeConfig:
     spec, query_dtype = shape.spec, shape.query_dtype
-    attend = HOPPER_FORMATS[spec.format](spec, _rows(shape, plan), query_dtype, shape.listed)
+    attend = HOPPER_FORMATS[spec.format](spec, _rows(shape, plan), query_dtype, shape.sparse)
     return _with_combine(attend, torch.float16 if spec.takes_scale else query_dtype, spec, plan)
 
 
@@ -123,13 +124,13 @@ def _combine(rows: int, plan: PlanConfig) -> CombineConfig:
     return CombineConfig(max(512, 1 << levels), rows, plan.block_rows, levels, warps, registers)
 
 
-def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperDecodeConfig:
+def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse: bool) -> HopperDecodeConfig:
     # With 64 rows of 16-bit values, 36 small copies cost the products more than a gather does.
     box, least_box = math.gcd(spec.page_size, 64), 32 if rows == 64 and not spec.is_fp8 else 16
-    if box < least_box or spec.layout == "shuffled" or listed:
+    if box < least_box or spec.layout == "shuffled" or sparse:
         box = 0
     # With 8 lanes, a list's loader would spill on Triton 3.9.
-    fp8 = "fp8" if box or listed else "odd pages" if _divides(spec, rows, listed) else "fp8 gather"
+    fp8 = "fp8" if box or sparse else "odd pages" if _divides(spec, rows, sparse) else "fp8 gather"
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
     if not spec.is_fp8:
         return HopperDecodeConfig(False, rows, widen=False, box=box, stages=2, in_flight=1, slack=SLACK, **budget)
@@ -138,8 +139,8 @@ def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed
     return HopperDecodeConfig(True, rows, widen, box, stages, in_flight=2, slack=slack, **budget)
 
 
-def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed: bool) -> HopperDecodeConfig:
-    budget = BUDGETS["odd pages" if _divides(spec, rows, listed) else f"packed {rows}"]
+def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse: bool) -> HopperDecodeConfig:
+    budget = BUDGETS["odd pages" if _divides(spec, rows, sparse) else f"packed {rows}"]
     # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
     stages, slack = (2, SLACK) if rows == 64 else (3, 0)
     return HopperDecodeConfig(True, rows, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
@@ -148,9 +149,9 @@ def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, listed:
 HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed}
 
 
-def _divides(spec: CacheSpec, rows: int, listed: bool) -> bool:
+def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
     """A loader of 32 registers has room to divide two keys' positions by the page size, or to shift four."""
-    return rows == 64 and not listed and spec.page_size.bit_count() > 1
+    return rows == 64 and not sparse and spec.page_size.bit_count() > 1
 
 
 def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableDecodeConfig:
@@ -164,7 +165,7 @@ def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Devi
 
 
 def _fits(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> bool:
-    """Whether shared memory holds the query, the keys and the weights, all 16-bit."""
+    """Whether shared memory holds the query, the keys and the probabilities, all 16-bit."""
     # Against an FP8 query, Triton lays 16-bit keys out once for each product.
     copies = 2 if query_dtype == FP8 and not spec.is_fp8 else 1
     if rows == 64:  # It feeds the asynchronous matrix units of SM90 and SM100 from several copies too.

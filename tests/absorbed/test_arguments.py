@@ -141,6 +141,16 @@ def test_page_ids_are_checked_on_request(case, monkeypatch):
         case.decode()
 
 
+@pytest.mark.parametrize("name", ["kv_lens", "query_starts"])
+def test_a_change_after_build_is_named_on_request(name, case, monkeypatch):
+    monkeypatch.setenv("MLA_CHECK", "1")
+    step = case.build()
+    getattr(case, name)[-1] -= 1
+    with pytest.raises(ValueError, match=f"{name} has changed since build"):
+        case.decode(step)
+    case.verify(*case.decode())
+
+
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_the_workspace_is_small_and_known_beforehand(gpu, monkeypatch):
     monkeypatch.setattr("mla_core.runtime.devices.describe", lambda _: gpu)

@@ -1,4 +1,4 @@
-"""`cuts.combine` with one layout for every tensor, which Triton by itself does not find."""
+"""`splits.combine` with one layout for every tensor, which Triton by itself does not find."""
 
 from __future__ import annotations
 

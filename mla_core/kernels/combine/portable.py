@@ -1,4 +1,4 @@
-"""`cuts.combine` for any GPU."""
+"""`splits.combine` for any GPU."""
 
 from __future__ import annotations
 
