@@ -34,6 +34,12 @@ def test_links_lead_somewhere(name):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("name", ["mla.md", "contributing.md"])
+def test_the_guides_to_the_code_name_files_that_exist(name):
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py|\.txt|\.json)?)`", PAGES[name].read_text())
+    assert paths and not [path for path in paths if not ((ROOT / path).exists() or (ROOT / "mla_core" / path).exists())]
+
+
 def test_every_public_name_has_its_real_signature():
     listings = "".join(examples.blocks(PAGES["api.md"], "text"))
     documented = dict(re.findall(r"^([\w.]+)(\(.*?\))(?: ->.*)?$", listings, re.MULTILINE))
