@@ -1,6 +1,7 @@
-"""Imports point one way: plugins -> ops -> kernels. The core never imports an engine."""
+"""Imports point one way, plugins -> ops -> kernels, and never in a circle. The core never imports an engine."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +16,33 @@ ENGINES = {"vllm", "sglang"}
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/*/__init__.py"))
 TOOLS = {"bench", "cli", "testing", "__main__"}
 
-# The parts of the core that each layer may import, besides itself.
-LAYERS = {
-    "runtime": {"settings"},
-    "formats": {"runtime"},
-    "kernels": {"runtime", "formats"},
-    "tuning": {"runtime", "formats", "kernels"},
-}
+# Each part of the core imports only from the rows above its own. `__init__` is the public names.
+ORDER = [
+    {"settings"},
+    {"runtime"},
+    {"formats"},
+    {"kernels"},
+    {"kernels.common"},
+    {"kernels.sm90"},
+    {"kernels.cache"},
+    {"kernels.plan"},
+    {"kernels.combine"},
+    {"kernels.decode"},
+    {"kernels.prefill"},
+    {"tuning", "reference"},
+    {"merge"},
+    {"cache"},
+    {"absorbed"},
+    {"expanded"},
+    {"layer"},
+    {"warm_up"},
+    {"__init__"},
+    {"testing"},
+    {"bench"},
+    {"cli"},
+    {"__main__"},
+]
+ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
 
 
 def nodes(root):
@@ -52,17 +73,47 @@ def layer_of(path):
     return path.relative_to(CORE).parts[0].removesuffix(".py")
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_nothing_above_it(layer):
-    assert not [(path, part) for path, part in core_imports(CORE / layer) if part not in {layer, *LAYERS[layer]}]
+def module_graph(*packages):
+    """Each module of the packages, with those of them that it imports: for types alone and inside functions too."""
+    names = {
+        path: ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
+        for package in packages
+        for path in package.rglob("*.py")
+    }
+    graph = {name: set() for name in names.values()}
+    for path, name in set().union(*map(imports, packages)):
+        graph[names[path]] |= {name if name in graph else name.rpartition(".")[0]} & graph.keys()
+    return graph
+
+
+def part_of(module):
+    _, *names = module.split(".")
+    return ".".join(names[: 2 if "kernels" in names[:1] else 1]) or "__init__"
+
+
+def test_each_part_of_the_core_imports_only_from_the_rows_above_it():
+    graph = module_graph(CORE)
+    assert set(map(part_of, graph)) == ROW.keys(), "every folder needs a place in ORDER"
+    apart = [(user, used) for user in graph for used in graph[user] if part_of(user) != part_of(used)]
+    assert not [(user, used) for user, used in apart if ROW[part_of(used)] >= ROW[part_of(user)]]
+
+
+def test_no_imports_form_a_circle():
+    """A plugin's entry point is left out: it holds the backend's name, and loads the backend only on demand."""
+    graph = module_graph(CORE, *PLUGINS, ROOT / "ci") | {plugin.name: set() for plugin in PLUGINS}
+    graphlib.TopologicalSorter(graph).prepare()  # Its error names the circle.
+
+
+@pytest.mark.parametrize("back", ["if TYPE_CHECKING:\n    from pkg.a import A", "def f():\n    from pkg import a"])
+def test_a_hidden_circle_would_show(back, tmp_path):
+    (package := tmp_path / "pkg").mkdir()
+    (package / "a.py").write_text("import pkg.b")
+    (package / "b.py").write_text(back)
+    assert module_graph(package) == {"pkg.a": {"pkg.b"}, "pkg.b": {"pkg.a"}}
 
 
 def test_the_references_share_no_code_with_the_kernels():
     assert not [(path, part) for path, part in core_imports(CORE / "reference") if part in ("kernels", "tuning")]
-
-
-def test_no_op_imports_a_tool():
-    assert not [(path, part) for path, part in core_imports(CORE) if part in TOOLS and layer_of(path) not in TOOLS]
 
 
 def test_the_core_imports_no_engine_and_no_plugin():
