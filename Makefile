@@ -45,7 +45,7 @@ test-sglang: $(SGLANG_VENV)/.installed
 	$(SGLANG_VENV)/bin/pytest -m slow tests/sglang_plugin
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py)
+	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py runtime/test_direct.py)
 
 # Each Triton compiles the usual kernels and a third of the others. `make compile-3.6` compiles all with one Triton.
 test-compile:
@@ -54,7 +54,7 @@ test-compile:
 	COMPILE_PART=3/3 $(MAKE) compile-3.9
 
 compile-%: $(INSTALLED) $(TRITONS)/triton-%
-	PYTHONPATH=$(TRITONS)/triton-$* $(PYTEST) tests/kernels/test_compile.py
+	PYTHONPATH=$(TRITONS)/triton-$* $(PYTEST) tests/kernels/test_compile.py tests/runtime/test_direct.py
 
 test-gate: test-gate-vllm test-gate-sglang
 

@@ -130,7 +130,7 @@ def _sparse(
     length_dtype: torch.dtype | None,
     return_lse: bool,
 ) -> None:
-    """Neither the number of tokens nor the width of their lists decides a kernel."""
+    """Runs one sparse call: neither the number of tokens nor the width of their lists decides a kernel."""
     spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
     q = zeros(1, heads, spec.width, dtype=dtype if q_scale is None else checks.FP8)
     out = zeros(1, heads, spec.latent_dim)
@@ -139,7 +139,7 @@ def _sparse(
 
 
 def _extend(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:
-    """One extend over a prefix meets every kernel that another can. It gets a page of its own to read."""
+    """Runs one extend, which meets every kernel that another can. Its prefix is in a page of its own."""
     spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
 
     def up_project(latent: torch.Tensor) -> Any:
@@ -152,7 +152,7 @@ def _extend(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value
 
 
 def _prefill(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:
-    """Whole keys take another kernel than the pair that `extend` gives."""
+    """Runs a prefill with whole keys, which take another kernel than the pair that `extend` gives."""
     zeros = functools.partial(torch.zeros, dtype=dtype, device=cache.device)
     q, starts = zeros(1, heads, nope_dim + cache.spec.rope_dim), zeros(2, dtype=torch.int32)
     prefill(q, q, zeros(1, heads, value_dim), starts, starts, scale=1.0)

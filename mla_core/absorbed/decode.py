@@ -136,6 +136,7 @@ def reference_decode(q: torch.Tensor, cache: KVCache, step: Step, scale: float) 
 
 
 def check_step(cache: KVCache, step: Step) -> None:
+    """Checks that `step` was planned for such a cache, and is its builder's latest."""
     checks.instance("cache", cache, KVCache)
     checks.instance("step", step, Step)
     builder = step.builder

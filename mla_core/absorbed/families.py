@@ -34,7 +34,7 @@ class Family(Protocol):
         """The kernels' tiles for a shape that has no obstacle."""
 
     def describe(self, config: DecodeConfig) -> str:
-        """For a start-up log."""
+        """The config in words, for a start-up log."""
 
     def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         """Launches a program for each worker."""
@@ -117,6 +117,6 @@ def choose(shape: Shape, gpu: Device, kernels: str) -> tuple[Family, list[str]]:
 
 
 def plan_config(spec: CacheSpec, gpu: Device, kernels: str) -> PlanConfig:
-    """A plan is made before any query is seen, so the family that suits the cache's usual query decides it."""
+    """A plan's workers and pieces. It is made before any query is seen, so the usual query's family decides."""
     usual = Shape(spec, 1, tuning.query_dtypes(spec, gpu)[0])
     return choose(usual, gpu, kernels)[0].plan_config(spec, gpu)

@@ -12,7 +12,10 @@ MAX_WORLD, MAX_INTERLEAVE = 1 << 10, 1 << 20
 
 @dataclass(frozen=True)
 class Shard(Composite):
-    """Global position p lives on rank `p // interleave % world`, which keeps its positions in order with no gaps."""
+    """One rank's share of each request's keys, under context parallelism.
+
+    Global position p lives on rank `p // interleave % world`, which keeps its positions in order with no gaps.
+    """
 
     rank: int
     world: int

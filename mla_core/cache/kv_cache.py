@@ -25,7 +25,7 @@ _NO_SLOT = -1
 
 
 class KVCache(Composite):
-    """Wraps `storage`, `[pages, page_size, stored_width]` with any page stride, without copying it.
+    """A layer's paged keys. It wraps `storage`, `[pages, page_size, stored_width]` with any page stride, uncopied.
 
     Only under the plain layout is `storage[page, token]` a token's row. An FP8 cache holds
     `real / scale`; a cache of another dtype ignores its scale. So does the packed format, whose

@@ -100,7 +100,7 @@ def _check(
 
 
 def _check_apart(q: torch.Tensor, out: object) -> None:
-    """Each chunk reads `q` again, after `out` has been written. A traced tensor has no address."""
+    """Refuses an `out` inside `q`, which each chunk reads again. A traced tensor has no address to compare."""
     if isinstance(out, torch.Tensor) and not torch.compiler.is_compiling() and q.numel():
         column = (out.data_ptr() - q.data_ptr()) // q.itemsize
         if 0 <= column < q.shape[2]:
@@ -122,6 +122,7 @@ def _expand(
 @opaque(lambda table, chunk, **_: table.new_empty(chunk.keys, dtype=torch.int64))
 @bound
 def _slots(cache: KVCache, table: torch.Tensor, requests: torch.Tensor, chunk: Chunk) -> torch.Tensor:
+    """The slots of a chunk's keys, run after run."""
     if devices.uses_reference(table.device):
         return reference.find_slots(table, cache.spec.page_size, requests[:-1], chunk.positions[:-1], chunk.key_starts)
     slots = allocate((chunk.keys,), torch.int64, table.device)
@@ -158,6 +159,7 @@ def _fold(
     first: bool,
     last: bool,
 ) -> None:
+    """Merges a chunk's splits into the result so far, which is in float32 `running` between chunks."""
     tokens, heads, width = out.shape
     if devices.uses_reference(out.device):
         outs, lses = [out if first else running, *parts.split(tokens)], [lse, *part_lses.split(tokens)]

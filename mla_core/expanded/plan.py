@@ -101,7 +101,7 @@ class ExtendPlan:
 def check_lengths(
     page_table: torch.Tensor, query_lens: Lengths, prefix_lens: Lengths, device: torch.device | None = None
 ) -> tuple[list[int], list[int]]:
-    """Returns the lengths as lists."""
+    """Checks the host's lengths against the table, and returns them as lists."""
     news, prefixes = _as_list("query_lens", query_lens), _as_list("prefix_lens", prefix_lens)
     if len(prefixes) != len(news):
         raise ValueError(f"prefix_lens has {len(prefixes)} entries; it must have {len(news)}, as query_lens has")
@@ -122,7 +122,7 @@ def _as_list(name: str, lengths: Lengths) -> list[int]:
 
 
 def upload(numbers: Lengths | Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    """As int32 on `device`, without waiting for it."""
+    """Copies numbers to `device` as int32, without waiting for it."""
     tensor = torch.as_tensor(numbers, dtype=torch.int32, device="cpu")
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 

@@ -105,7 +105,7 @@ def check_queries(q: torch.Tensor, heads: int | str = "heads", device: torch.dev
 def _check_operands(
     q: torch.Tensor, k: torch.Tensor | tuple[torch.Tensor, torch.Tensor], v: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Returns the columns of `k` that are each head's own, and those that the heads share, as one head."""
+    """Checks the three. Returns the columns of `k` that are each head's own, and the shared ones as one head."""
     check_queries(q)
     _, heads, width = q.shape
     like_q = ((q.dtype,), q.device)

@@ -104,6 +104,7 @@ class Binding:
         return all(values[first] - values[second] == distance for first, second, distance in self.ties)
 
     def replay(self, inputs: list[Any], values: list[Any], allocators: Iterable[Callable[[], torch.Tensor]]) -> Any:
+        """Launches the kernels on these inputs. The recorded call has its new tensors already, and no `allocators`."""
         index = self._index
         if index is not None and index != direct.current_device():
             with torch.cuda.device(index):
@@ -195,7 +196,7 @@ class _Tracer:
         return extents
 
     def _tie(self, places: list[int]) -> int:
-        """Any of `places` could be the source. One will do, for as long as the others move with it."""
+        """Picks one of several places that could be a value's source. It holds while the others move with it."""
         last = places[-1]
         for other in places[:-1]:
             self.ties.add((other, last, self._values[other] - self._values[last]))

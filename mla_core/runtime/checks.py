@@ -25,7 +25,7 @@ def tensor(
     dtypes: Collection[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """A size given as a string, such as "tokens", may be anything. Only the last stride must be 1."""
+    """Checks a tensor's dtype, device and shape, and that its last stride is 1. A size such as "tokens" is free."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -85,7 +85,7 @@ def scale(name: str, value: object, device: torch.device) -> Scale:
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
-    """Returns the choice as it is spelled in `choices`: letter case and surrounding spaces do not count."""
+    """Checks a name, whatever its letter case and surrounding spaces, and returns it as `choices` spells it."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string; got {type(value).__name__}")
     cleaned = value.strip().lower()
@@ -102,7 +102,7 @@ def values_wanted(device: torch.device) -> bool:
 
 
 def within(name: str, values: torch.Tensor, least: int, most: int) -> None:
-    """Reads `values` back, so call it only if `values_wanted`."""
+    """Checks that every value is in range. It reads them back, so call it only if `values_wanted`."""
     for extreme in map(int, values.aminmax() if values.numel() else ()):  # In the values' dtype, a bound could wrap.
         if not least <= extreme <= most:
             raise ValueError(f"{name} holds {extreme}; each must be from {least} to {most}")

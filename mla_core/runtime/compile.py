@@ -21,9 +21,10 @@ Leaves = dict[str, list[Any]]
 
 
 def opaque(returns: Callable[..., Any] | None = None, *, writes: tuple[str, ...] = ()) -> Callable[[Op], Op]:
-    """`returns` makes empty results from the op's arguments, by name; `out` and `return_lse` are seen to here.
+    """Makes an op one node of a compiled graph.
 
-    `writes` names the other tensors that the op changes, be they arguments or attributes of one.
+    `returns` makes empty results from the op's arguments, by name; `out` and `return_lse` are seen to here. `writes`
+    names the other tensors that the op changes, be they arguments or attributes of one.
     """
 
     def decorate(op: Op) -> Op:
@@ -61,7 +62,7 @@ def _call(
     floats: list[float],
     copies: list[torch.Tensor],
 ) -> None:
-    """`copies` receive the results that the op allocates itself, which come last."""
+    """Runs the op `name` for a graph. `copies` receive the results that it allocates itself, which come last."""
     leaves: Leaves = {"reads": reads, "writes": writes, "ints": ints, "floats": floats}
     results = _resolve(name)(**_put_together(recipe, leaves))
     for copy, result in zip(reversed(copies), reversed(_as_list(results)), strict=False):
@@ -69,8 +70,9 @@ def _call(
 
 
 def _take_apart(arguments: dict[str, Any], writes: tuple[str, ...]) -> tuple[str, Leaves]:
-    """The recipe is text, which torch can keep with a graph. It has no numbers, so that one which varies does not make
-    torch compile again.
+    """Sorts a call's leaves into the custom op's lists, and writes the recipe that puts them together again.
+
+    The recipe is text, which torch can keep with a graph. It has no numbers, so that a new one compiles nothing.
     """
     leaves: Leaves = {"reads": [], "writes": [], "ints": [], "floats": [], "constants": []}
     kinds = []
@@ -95,7 +97,7 @@ def _put_together(recipe: str, leaves: Leaves) -> dict[str, Any]:
 
 
 def _outline(structure: pytree.TreeSpec) -> tuple[Any, ...]:
-    """As literals. torch cannot trace its own `treespec_dumps`."""
+    """A pytree's structure as literals. torch cannot trace its own `treespec_dumps`."""
     return _spell(structure.type), _spell(structure.context), [_outline(child) for child in structure.children()]
 
 

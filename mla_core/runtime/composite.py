@@ -16,7 +16,7 @@ from mla_core.runtime.checks import LEAST_SCALE, MOST_SCALE
 
 ALIGNMENT = 16  # All that Triton and the ops ask of an address.
 
-_spell = lru_cache(maxsize=1024)(repr)
+_as_text = lru_cache(maxsize=1024)(repr)
 
 
 class Parts(NamedTuple):
@@ -48,11 +48,11 @@ class Composite:
         values: list[Any] = []
         take_apart(_flatten(self)[0], signature, inputs, values)
         tensors = [item for item in inputs if not isinstance(item, float)]
-        return Parts(_spell(tuple(signature)), inputs, values, tensors, list(map(Tensor.data_ptr, tensors)))
+        return Parts(_as_text(tuple(signature)), inputs, values, tensors, list(map(Tensor.data_ptr, tensors)))
 
 
 def take_apart(arguments: Iterable[Any], signature: list[Any], inputs: list[Any], values: list[Any]) -> None:
-    """Extends the three lists. `values` gets each input as a kernel takes it: an address, or a scale.
+    """Adds `arguments` to a signature and its inputs. `values` gets each input as kernels take it: address or scale.
 
     Every call of an op runs this loop, so the common cases come first. Raises `TypeError` for a kind that no op takes.
     """

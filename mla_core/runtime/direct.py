@@ -103,6 +103,7 @@ def _passed_on(launcher: Any, arguments: list[Any]) -> list[Any]:
 
 @functools.cache
 def _launcher(compiled: Any) -> Any:
+    """A launcher for `compiled` whose signature has no tuples, no constants, and descriptors that are encoded."""
     compiled._init_handles()  # Loads it onto the current device.
     kinds: list[str] = []
     for kind in pytree.tree_leaves(compiled.src.signature):
@@ -139,7 +140,7 @@ def _encoder(index: int | None, box: str, shape: tuple[int, ...], strides: tuple
 
 
 def _interpreted(launch: Launch) -> tuple[Callable[..., None], list[Any]]:
-    """The interpreter takes tensors, so it gets each address as one. A CPU then tests the same replay as a GPU runs."""
+    """`flatten` for the interpreter, which gets each address as a tensor. A CPU then tests the replay that GPUs run."""
     leaves, structure = pytree.tree_flatten(launch.args)
     dtypes = [leaf.dtype if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
     start, options = launch.kernel[launch.grid], launch.options

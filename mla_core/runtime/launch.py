@@ -17,6 +17,8 @@ UNSCALED = 1.0
 
 
 class Launch(NamedTuple):
+    """A kernel that is compiled and waits to be started."""
+
     kernel: Any
     compiled: Any  # None in the interpreter.
     grid: tuple[int, ...]
@@ -67,7 +69,7 @@ def warn(message: str) -> None:
 
 
 def operand(tensor: torch.Tensor) -> torch.Tensor:
-    """FP8 travels as bytes, because Triton has no e4m3 type below SM89."""
+    """A tensor as kernels take it. FP8 travels as bytes, because Triton has no e4m3 type below SM89."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 

@@ -9,14 +9,16 @@ import torch
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 
 import mla_core as mla
+from mla_core.absorbed.bind import scratch_bytes
 from mla_core.runtime import binding, checks, direct
 from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import FP8
 from mla_core.runtime.launch import UNSCALED, allocate, launch, warn
 from mla_core.testing.measures import same_bits
-from tests.public.calls import CALLS, arguments_of, bytes_of, make_scene, public, tensors_in
+from tests.public.calls import arguments_of, bytes_of, make_scene, public, tensors_in
 
 BOUND = [
     "KVCache.write", "KVCache.read", "KVCache.copy", "update_cache", "update_cache_", "MetadataBuilder.build",
@@ -37,6 +39,11 @@ def recordings():
         yield counter
 
 
+def without_the_interpreter():
+    """For a call whose results nobody reads. It is bound all the same."""
+    return mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None)
+
+
 def outcome(name, scene, without=()):
     arguments = {key: value for key, value in arguments_of(name, scene).items() if key not in without}
     results = tensors_in(public(name)(**arguments))
@@ -45,11 +52,12 @@ def outcome(name, scene, without=()):
 
 @pytest.mark.parametrize(
     ("name", "without"),
-    [(name, ()) for name in (*BOUND, "extend")] + [(name, OPTIONAL) for name in BOUND if " out" in CALLS[name]],
+    [(name, ()) for name in (*BOUND, "extend")] + [(name, OPTIONAL) for name in ("decode", "merge")],
 )
 def test_a_replay_on_other_tensors_gives_the_bits_of_a_plain_call(name, without, device, recordings, monkeypatch):
-    first, second, third = (make_scene(device) for _ in range(3))
-    outcome(name, first, without)
+    with without_the_interpreter():
+        outcome(name, first := make_scene(device), without)
+    second, third = make_scene(device), make_scene(device)
     for tensor in tensors_in(list(vars(first).values())):
         tensor.zero_()
     untouched, recordings.call_count = bytes_of(first, workspace=True), 0
@@ -72,6 +80,19 @@ def test_an_op_does_nothing_that_a_replay_would_leave_out(name, device):
     with mock.patch.object(binding.Binding, "replay") as replay, OnlyViewsAndNewTensors():
         public(name)(**arguments)
     assert replay.call_count == 1
+
+
+def test_a_sparse_call_plans_in_its_workspace_if_there_is_room(device):
+    scene = make_scene(device)
+    whole, results = scene.workspace, []
+    only_partials = scratch_bytes(scene.builder.partial_rows, 512, torch.bfloat16)
+    for size, allocations in ((len(whole), 0), (only_partials, 1)):
+        scene.workspace = whole[:size]
+        arguments = arguments_of("sparse_attention", scene) | {"return_lse": False}
+        with mock.patch.object(binding, "Binding", wraps=binding.Binding) as made:
+            results.append(mla.sparse_attention(**arguments).clone())
+        assert len(made.call_args.args[0].allocations) == allocations
+    assert same_bits(*results)
 
 
 def test_layers_with_scales_of_their_own_share_a_binding(device, recordings, monkeypatch):
@@ -112,7 +133,8 @@ def test_a_cache_whose_storage_has_moved_is_followed(device):
 @pytest.mark.parametrize("name", ["update_cache_", "decode", "prefill"])
 def test_a_binding_keeps_nothing_alive(name, device):
     scene = make_scene(device)
-    results = outcome(name, scene, OPTIONAL)
+    with without_the_interpreter():
+        results = outcome(name, scene, OPTIONAL)
     held = [scene.cache, scene.step, scene.builder, *tensors_in([*vars(scene).values(), scene.builder.plan, results])]
     references = [weakref.ref(item) for item in held]
     del scene, results, held

@@ -18,7 +18,7 @@ class Rows(NamedTuple):
 
 
 def rows_of(tensor: torch.Tensor) -> Rows:
-    """A `[tokens, width]` tensor counts as one head."""
+    """A tensor as its base and strides. One of `[tokens, width]` counts as one head."""
     sizes, strides = tensor.shape, tensor.stride()
     # A stride that leads nowhere may be anything, and Triton would compile again for an odd one.
     token_stride = strides[0] if sizes[0] > 1 and sizes[-1] else 0

@@ -34,7 +34,7 @@ def attend(
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int]:
-    """Between tokens and between heads. The stride of a dimension of size 1 means nothing, and is replaced."""
+    """The strides of tokens and of heads for TMA. That of a dimension of size 1 means nothing, and is replaced."""
     (tokens, heads, width), strides = tensor.shape, tensor.stride()
     return strides[0] if tokens > 1 else width, strides[1] if heads > 1 else width
 
