@@ -25,7 +25,7 @@ class Pages(Protocol):
 
 def encode(spec: CacheSpec, real: torch.Tensor, scale: Scale = 1.0) -> torch.Tensor:
     """From real `[T, width]` keys to the bits of their `[T, stored_width]` elements."""
-    numbers = spec.codec.encode(spec.fields, *real.split([spec.latent_dim, spec.rope_dim], 1), scale)
+    numbers = spec.codec.encode(spec.fields, real[:, : spec.latent_dim], real[:, spec.latent_dim :], scale)
     return torch.cat([_bits(part, spec.dtype) for part in numbers], 1)
 
 

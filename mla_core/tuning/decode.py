@@ -29,7 +29,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
     "packed 16": {"value_registers": 136, "loader_registers": 72, "lanes": 8},
 }
-PLAN_WARPS = 1
+PLAN_WARPS = 4  # A sparse call waits for its plan, which one warp takes a microsecond longer to make.
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
 
@@ -142,7 +142,7 @@ def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse
 def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse: bool) -> HopperDecodeConfig:
     budget = BUDGETS["odd pages" if _divides(spec, rows, sparse) else f"packed {rows}"]
     # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
-    stages, slack = (2, SLACK) if rows == 64 else (3, 0)
+    stages, slack = {16: (4, 0), 32: (3, 0), 64: (2, SLACK)}[rows]
     return HopperDecodeConfig(True, rows, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
 
 

@@ -130,7 +130,7 @@ def test_a_request_with_too_many_tokens_harms_no_other(device):
     want, got = case.decode(), invariant_case("bf16", 1, [70, 5], [3, 2], device)
     parts = got.decode(got.build(max_query_len=2))
     assert all(same_bits(part[3:], own[3:]) for part, own in zip(parts, want, strict=True))
-    assert got.builder.split_counts.tolist() == [1, 1, 0, 1, 1]
+    assert all(part[:3].isnan().all() for part in parts)
 
 
 @pytest.mark.hopper

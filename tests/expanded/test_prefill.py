@@ -158,9 +158,8 @@ def test_no_batch_compiles_again(device, monkeypatch):
 
 
 @triton.jit
-def count_rows(counts, query_starts, key_starts, requests, tokens, heads, cached_keys, ROWS: tl.constexpr):
-    batch = schedule.Batch(query_starts, key_starts, requests, tokens, heads, 1, cached_keys)
-    tile = schedule.find_tile(batch, tl.program_id(0), ROWS)
+def count_rows(counts, records, runs, heads, cached_keys, ROWS: tl.constexpr):
+    tile = schedule.find_tile(schedule.PrefillBatch(records, runs, heads, 1, cached_keys), tl.program_id(0), ROWS)
     row = tile.first_row + tl.arange(0, ROWS)
     tl.atomic_add(counts + (tile.query_start + row) * heads + tile.head, 1, row >= 0)
 
@@ -171,8 +170,10 @@ def test_tickets_cover_each_row_once(device, seed):
     starts = torch.tensor([0, *accumulate(rng.randrange(12) for _ in range(6))], device=device)
     tokens, heads = int(starts[-1]) + seed * 3, 5
     counts = torch.zeros(tokens, heads, dtype=torch.int32, device=device)
-    tickets = schedule.tile_count(schedule.Batch(starts, starts, 6, tokens, heads, 1, 20), 4)
-    count_rows[(tickets,)](counts, starts, starts, 6, tokens, heads, 20, 4)
+    records = counts.new_empty(schedule.schedule_size(6))
+    schedule.plan_tiles[(1,)](starts, starts, 6, tokens, tokens, heads, records, 4)
+    assert (tickets := int(records[0])) <= schedule.most_tickets(6, tokens, heads, 4)
+    count_rows[(tickets,)](counts, records, 6 + 2, heads, 20, 4)
     assert (counts == 1).all()
 
 

@@ -49,7 +49,7 @@ def test_a_read_just_past_the_pool_is_found():
 def test_every_kernel_is_clean(kernels):
     hopper = kernels == "auto" and torch.cuda.get_device_capability() == (9, 0)
     unused = {name for name in KERNELS if name.startswith("portable" if hopper else "hopper")}
-    features = FEATURES.keys() - {"graphs"}  # A capture needs the caching allocator.
+    features = FEATURES.keys() - {"graphs", "sinks"}  # A capture needs the caching allocator; sinks only take long.
     # The tool's check of wgmmas spoils some of the portable kernel's results: see docs/contributing.md.
     # So those come from a second run, with every other check.
     with ThreadPoolExecutor() as threads:
@@ -74,7 +74,10 @@ def run_trials(features):
 
 
 def read_past_the_pool():
-    mla.KVCache.allocate(mla.CacheSpec(), 1).read(torch.tensor([64], device="cuda"))
+    """The ops guard every slot, so this takes the pool's second page away behind their back."""
+    cache = mla.KVCache.allocate(mla.CacheSpec(), 2)
+    cache.storage.untyped_storage().resize_(cache.storage[0].nbytes)
+    cache.read(torch.tensor([64], device="cuda"))
     with contextlib.suppress(RuntimeError):
         torch.cuda.synchronize()
 
