@@ -42,7 +42,7 @@ def page_table_from_slots(
     width = table.shape[1]
     if table.numel():
         grid = (len(rows), triton.cdiv(width, copying.TABLE_PAGES))
-        operands = (slot_table, slot_table.stride(0), len(slot_table), rows, kv_lens, table, width)
+        operands = (slot_table, slot_table.stride(0), *slot_table.shape, rows, kv_lens, table, width)
         launch(find_pages, grid, device, *operands, page_size, copying.TABLE_PAGES)
     return table
 

@@ -98,7 +98,7 @@ class KVCache(Composite):
         return Pool(
             operand(storage),
             storage.stride(0),
-            self._scale if spec.takes_scale else UNSCALED,
+            checks.scale("scale", self._scale, self.device) if spec.takes_scale else UNSCALED,  # It may have moved.
             *constants((spec.page_size, spec.stored_width, *spec.segments)),
         )
 

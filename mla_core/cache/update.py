@@ -134,7 +134,7 @@ def update_cache_(
     checks.writable("q_rope", q_rope)
     rotation = _rotation(cache, rotary, positions, tokens)
 
-    if rotation is None:
+    if not cache.spec.rope_dim:
         cache.write(slots, latent, k_rope, skip_slot=skip_slot)
     elif devices.uses_reference(cache.device):
         reference.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
@@ -152,7 +152,7 @@ def update_cache_(
             queries=queries,
             heads=q_rope.shape[1],
             rotation=rotation,
-            positions=positions,
+            positions=positions if rotation else None,
         )
 
 

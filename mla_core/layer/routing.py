@@ -12,6 +12,7 @@ from mla_core.expanded.extend import decode_is_cheaper
 from mla_core.expanded.plan import ExtendPlan, Lengths, check_lengths, upload
 from mla_core.layer.config import Geometry
 from mla_core.runtime import checks
+from mla_core.runtime.checks import NO_PAGE
 
 
 class MixedStep(NamedTuple):
@@ -47,9 +48,10 @@ def plan_mixed(
     owner = torch.repeat_interleave(counts)
     positions = upload(torch.arange(tokens, device="cpu") + (ends - counts.cumsum(0))[owner], device)
     pages = page_table[upload(owner, device), positions // spec.page_size]
-    if checks.values_wanted(device):  # A negative page would make a negative slot, which is skipped in silence.
+    if checks.values_wanted(device):
         checks.within("page_table", pages, 0, 2**31 - 1)
-    slots = pages.long() * spec.page_size + positions % spec.page_size
+    # A negative slot would be skipped in silence, and one that overflows could be another request's.
+    slots = pages.long().where(pages >= 0, NO_PAGE).clamp(max=NO_PAGE) * spec.page_size + positions % spec.page_size
 
     sizes = {"heads": heads, "nope_dim": geometry.nope_dim, "value_dim": geometry.value_dim}
     absorbed: list[int] = []

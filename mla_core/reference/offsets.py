@@ -8,8 +8,8 @@ import torch
 
 def requests(starts: torch.Tensor, most: int) -> Iterator[tuple[slice, bool]]:
     """Each request's rows, and whether its offsets are in order and within `most`. One that fails takes the rest."""
-    for begin, end in pairwise(starts.tolist()):
+    for request, (begin, end) in enumerate(pairwise(starts.tolist())):
         if not 0 <= begin <= end <= most:
-            yield slice(min(max(begin, 0), most), None), False
+            yield slice(begin if request else 0, None), False
             return
         yield slice(begin, end), True

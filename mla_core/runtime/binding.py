@@ -18,7 +18,7 @@ from triton import knobs
 from mla_core import settings
 from mla_core.runtime import devices, direct
 from mla_core.runtime.composite import take_apart
-from mla_core.runtime.launch import UNSCALED, Recording, recording, warn
+from mla_core.runtime.launch import UNSCALED, Recording, on_device, recording, warn
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -73,7 +73,8 @@ def bound(op: Op) -> Op:
         values += [tensor.data_ptr() for tensor in record.allocations]
         if len(bindings) >= MAX_BINDINGS:
             bindings.clear()
-        binding = bindings[key] = Binding(record, result, inputs, values)
+        with on_device(record.launches[0].device):  # Triton loads a kernel onto whichever is current.
+            binding = bindings[key] = Binding(record, result, inputs, values)
         return binding.replay(inputs, values, allocators=())
 
     return cast(Op, call)

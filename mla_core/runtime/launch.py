@@ -3,6 +3,8 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -40,13 +42,20 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     """Starts `kernel` on `device`'s current stream, whichever device is current. Only constants may go by keyword."""
-    index = device.index if device.type == "cuda" else -1
-    record = None if INTERPRETED and index >= 0 else recording.get()  # The interpreter cannot follow a GPU's address.
-    with torch.cuda.device(index):
-        torch.cuda.set_device(index)  # A new thread has no CUDA context until this, and TMA's encoder needs one.
+    record = None if INTERPRETED and device.type == "cuda" else recording.get()  # That cannot replay on a GPU.
+    with on_device(device):
         compiled = kernel.run(*args, grid=grid, warmup=record is not None, enable_fp_fusion=True, **options)
     if record is not None and (compiled is not None or INTERPRETED):  # A compile hook may have skipped the kernel.
         record.launches.append(Launch(kernel, compiled, grid, device, args, options))
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Makes a GPU current for a while."""
+    index = device.index if device.type == "cuda" else -1
+    with torch.cuda.device(index):
+        torch.cuda.set_device(index)  # A new thread has no CUDA context until this, and TMA's encoder needs one.
+        yield
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

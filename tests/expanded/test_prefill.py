@@ -172,7 +172,8 @@ def test_tickets_cover_each_row_once(device, seed):
     counts = torch.zeros(tokens, heads, dtype=torch.int32, device=device)
     records = counts.new_empty(schedule.schedule_size(6))
     schedule.plan_tiles[(1,)](starts, starts, 6, tokens, tokens, heads, records, 4)
-    assert (tickets := int(records[0])) <= schedule.most_tickets(6, tokens, heads, 4)
+    tickets = int(records[0])
+    assert tickets <= schedule.most_tickets(6, tokens, heads, 4)
     count_rows[(tickets,)](counts, records, 6 + 2, heads, 20, 4)
     assert (counts == 1).all()
 

@@ -289,6 +289,17 @@ def test_a_step_with_no_tokens(device, requests):
     assert server.layer(hidden_states(0).to(device, torch.bfloat16), server.cache, step).shape == (0, 64)
 
 
+@pytest.mark.parametrize("page", [-1, -(2**63), 2**62])
+def test_a_page_out_of_range_makes_only_its_request_nan(exact, page):
+    server, hidden = Server(exact(SMALL, checkpoint(SMALL))), hidden_states(4)
+    table = torch.tensor([[0], [1]])
+    want = server.layer(hidden, server.cache, server.layer.plan(server.builder, table, [2, 2], [0, 0]))
+    table[1, 0] = page
+    got = server.layer(hidden, server.cache, server.layer.plan(server.builder, table, [2, 2], [0, 0]))
+    assert torch.equal(got[:2], want[:2])
+    assert got[2:].isnan().all()
+
+
 def decode_inputs(server, lengths):
     """What a device-side step needs for one new token of each request; a length of 0 is padding."""
     kv_lens = torch.tensor(lengths, device=server.device)

@@ -98,13 +98,23 @@ def test_a_graph_that_was_captured_for_shorter_queries(device, request):
 
 @pytest.mark.parametrize("invariant", [False, True], ids=["default", "invariant"])
 @pytest.mark.parametrize(
-    ("starts", "first"), [([0, 2, 0, 6], 2), ([0, 2, 10**9, 6], 2), ([0, 2, 4, 7], 4), ([-3, 2, 4, 6], 0)], ids=str
+    ("starts", "first"),
+    [([0, 2, 0, 6], 2), ([0, 2, 10**9, 6], 2), ([0, 2, 4, 7], 4), ([-3, 2, 4, 6], 0), ([100, 2, 4, 6], 0)],
+    ids=str,
 )
 def test_query_starts(starts, first, invariant, device):
     case = DecodeCase(PLAIN, 4, [70, 200, 9], 2, device, batch_invariant=invariant)
     want = case.expected()
     case.query_starts.copy_(torch.tensor(starts))
     assert_nan_only_in(slice(first, None), decode(case), want)
+
+
+def test_padding_is_cleared_where_the_offsets_pass_the_querys_end(device):
+    case = DecodeCase(PLAIN, 4, [70], 12, device)
+    case.query_starts[0] = 5
+    out, lse = case.decode(q=case.q[:7], out=torch.ones_like(case.empty_output()[:7]))
+    want, want_lse = case.expected()
+    assert_nan_only_in([], (out, lse), (want[:7], want_lse[:7]))
 
 
 def test_a_tree_mask_that_is_too_short(device):
@@ -128,6 +138,7 @@ def test_the_length_of_a_list(length, device):
         ("query_starts", [0, 5, 135, 300], slice(135, None)),
         ("query_starts", [0, 5, 2, 145], slice(5, None)),
         ("query_starts", [-150, 5, 135, 145], slice(None)),
+        ("query_starts", [900, 5, 135, 145], slice(None)),
     ],
     ids=str,
 )
@@ -195,6 +206,19 @@ def test_a_slot_or_a_position_of_an_update(in_place, device, seed):
     assert same_bytes(cache, want)
     assert_nan_only_in([0, 2], [update(cache, slots.where(slots < 2, -1), 10, 1, -1, 9)], [right])
     assert cache.read(slots[:1])[1].isnan().all()
+
+
+def test_a_slot_of_an_update_that_rotates_nothing(device, seed):
+    cache, slots = small_cache(PLAIN, device)
+    latent, k_rope, _, q_rope = (torch.randn(4, *h, n, device=device) for h in ((), (2,)) for n in WIDTHS)
+    mla.update_cache_(cache, slots, latent, k_rope, updated := q_rope.clone())
+    assert_nan_only_in([1, 2], [updated], [q_rope])
+
+
+def test_a_length_past_a_slot_table_whose_last_page_is_not_full(device):
+    slot_table, lengths = torch.arange(20, device=device)[None], torch.tensor([20, 30], device=device)
+    table = mla.page_table_from_slots(slot_table, 0 * lengths, lengths, page_size=16)
+    assert table.tolist() == [[0, 1], [-1, -1]]
 
 
 def test_a_row_or_a_slot_of_a_slot_table(device):

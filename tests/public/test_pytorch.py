@@ -250,8 +250,7 @@ def test_every_launch_is_made_with_its_tensors_device_current(name, device, kern
 
     monkeypatch.setattr(torch.cuda, "device", Guard)
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda _: launches.append(entered[-1:])])
-    for _ in range(2):  # The second call takes the launcher's short way.
-        run(public(name), name, scene)
+    run(public(name), name, scene)  # A hook rules out a replay, so `tests/runtime` holds that to the same.
     assert launches and all(current == [device.index] for current in launches)
 
 

@@ -3,6 +3,7 @@
 Run as a script, with `libcuda.c` built on the library path, it holds each op's replay to Triton's own launches.
 """
 
+import contextlib
 import ctypes
 import re
 from unittest import mock
@@ -51,7 +52,16 @@ def main():
     install()
     sizes, launches, loaded = {}, [], triton.compiler.CompiledKernel._init_handles
 
+    guards = []
+
+    @contextlib.contextmanager
+    def guard(index):
+        guards.append(index)
+        yield
+        guards.pop()
+
     def load(kernel):
+        assert guards or kernel.module is not None, f"{kernel.name} is loaded onto whichever device is current"
         loaded(kernel)
         sizes[kernel.function] = parameter_sizes(kernel.asm["ptx"])
 
@@ -69,7 +79,7 @@ def main():
         call()
         return list(launches)
 
-    triton.compiler.CompiledKernel._init_handles = load
+    triton.compiler.CompiledKernel._init_handles, torch.cuda.device = load, guard
     ctypes.c_void_p.in_dll(libcuda, "observer").value = ctypes.cast(observe, ctypes.c_void_p).value
     blocks, free = torch.empty(4, 1 << 25, dtype=torch.uint8).unbind(), []
     layers = [layer_calls(scale) for scale in (0.5, 0.25)]

@@ -36,11 +36,12 @@ def find_slots(
     tl.store(slots + start + key, page * pool.page_size + token, live)
 
 
-@triton.jit(do_not_specialize=["slot_table", "slot_stride", "table_rows", "rows", "kv_lens", "width"])
+@triton.jit(do_not_specialize=["slot_table", "slot_stride", "table_rows", "table_columns", "rows", "kv_lens", "width"])
 def find_pages(
     slot_table: tl.tensor,
     slot_stride: tl.tensor,
     table_rows: tl.tensor,
+    table_columns: tl.tensor,
     rows: tl.tensor,
     kv_lens: tl.tensor,
     page_table: tl.tensor,
@@ -51,9 +52,10 @@ def find_pages(
     """Reads each live page's number off the slot of its first token; -1 where there is no such slot."""
     request = tl.program_id(0).to(tl.int64)
     entry = tl.program_id(1).to(tl.int64) * PAGES + tl.arange(0, PAGES)
-    live = (entry < width) & (entry * PAGE_SIZE < tl.load(kv_lens + request))
-    row = tl.load(rows + request).to(tl.int64)
-    slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, live & in_range(row, table_rows), -1)
+    row, length = tl.load(rows + request).to(tl.int64), tl.load(kv_lens + request)
+    live = (entry < width) & (entry * PAGE_SIZE < length)
+    is_listed = in_range(row, table_rows) & (length <= table_columns)
+    slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, live & is_listed, -1)
     page = tl.where((slot >= 0) & (slot.to(tl.int64) >> 31 < PAGE_SIZE), slot // PAGE_SIZE, -1)
     tl.store(page_table + request * width + entry, page.to(tl.int32), live)
 

@@ -90,7 +90,8 @@ def _merge(
 @triton.jit
 def _clear_padding(heads: tl.tensor, total_rows: tl.tensor, out: Output, worker: Worker, one_row: Indices) -> None:
     program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    column, live = one_row.vector[:, :, None] * VECTOR + one_row.column, worker.live_end - worker.live_begin
+    column = one_row.vector[:, :, None] * VECTOR + one_row.column
+    live = tl.minimum(worker.live_end, total_rows) - tl.minimum(worker.live_begin, total_rows)
     for index in range(program, total_rows - live, tl.num_programs(0) * tl.num_programs(1)):
         await_previous_kernel()
         row = tl.where(index < worker.live_begin, index, index + live)

@@ -58,8 +58,9 @@ def count_ordered(starts: tl.tensor | None, size: tl.tensor, most: tl.tensor) ->
 
 @triton.jit
 def first_token(starts: tl.tensor, index: tl.tensor, ordered: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """`starts[index]`, made safe to use: the result never decreases, and is `most` past the `ordered` requests."""
-    return tl.minimum(tl.maximum(tl.load(starts + index, index <= ordered, most), 0), most).to(tl.int32)
+    """`starts[index]`, made safe to use: the request after the `ordered` ones runs from their end to `most`."""
+    is_sound = (index <= ordered) & (ordered > 0)
+    return tl.where(is_sound, tl.load(starts + index, is_sound, 0), tl.where(index == 0, 0, most)).to(tl.int32)
 
 
 @triton.jit
