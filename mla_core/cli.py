@@ -20,7 +20,7 @@ from mla_core.bench.cells import Cell, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
 from mla_core.formats.layouts import LAYOUTS
-from mla_core.formats.spec import FORMATS
+from mla_core.formats.tokens import FORMATS
 from mla_core.kernels.common.numerics import INTERPRETED
 from mla_core.runtime import checks, devices
 from mla_core.testing import features

@@ -33,7 +33,7 @@ def parts_of(q: Queries) -> tuple[torch.Tensor, ...]:
 
 def empty_result(q: Queries, cache: KVCache, **_: object) -> torch.Tensor:
     first = parts_of(q)[0]
-    return allocate((*first.shape[:2], cache.spec.value_dim), _result_dtype(first.dtype), first.device)
+    return allocate((*first.shape[:2], cache.spec.value_width), _result_dtype(first.dtype), first.device)
 
 
 def check_query(q: Queries, cache: KVCache, heads: int | str, scale: float, q_scale: Scale | None) -> Query:
@@ -65,7 +65,7 @@ def check_outputs(q: Queries, cache: KVCache, out: torch.Tensor | None, workspac
                 f"got strides {workspace.stride()} at address {workspace.data_ptr():#x} on {workspace.device}"
             )
     if out is not None:
-        checks.tensor("out", out, (*parts_of(q)[0].shape[:2], cache.spec.value_dim), FLOATS, cache.device)
+        checks.tensor("out", out, (*parts_of(q)[0].shape[:2], cache.spec.value_width), FLOATS, cache.device)
         checks.writable("out", out)
 
 
@@ -93,21 +93,21 @@ def run_kernels(
     unplanned: Requests | None = None,
 ) -> Result:
     """Attends by `batch.plan`, or by a plan for `unplanned` that it makes first. It allocates after its last check."""
-    device, (tokens, heads, _), value_dim = cache.device, query.latent.base.shape, cache.spec.value_dim
+    device, (tokens, heads, _), value_width = cache.device, query.latent.base.shape, cache.spec.value_width
     regular = cache.is_regular and is_regular(query.latent, query.rope, *([] if out is None else [rows_of(out)]))
     family = _choose_family(shape._replace(regular=regular), planner)
     config = family.config(shape, planner.config, planner.gpu)
-    size = scratch_bytes(planner.partial_rows, value_dim, config.partial_dtype)
+    size = scratch_bytes(planner.partial_rows, value_width, config.partial_dtype)
     if workspace is not None and workspace.nbytes < size:
         raise ValueError(f"workspace has {workspace.nbytes} bytes; this call needs {size} (see workspace_bytes)")
 
     plan_size = 0 if unplanned is None else 4 * math.prod(planner.plan_shape)
     scratch = _as_bytes(allocate((size + plan_size,), torch.uint8, device) if workspace is None else workspace)
     if out is None:
-        out = allocate((tokens, heads, value_dim), _result_dtype(shape.query_dtype), device)
+        out = allocate((tokens, heads, value_width), _result_dtype(shape.query_dtype), device)
     lse = allocate((tokens, heads), torch.float32, device) if return_lse else None
     partials = scratch[:size].view(config.partial_dtype)
-    output = Output(rows_of(out), lse, partials, planner.partial_rows, constants(value_dim))
+    output = Output(rows_of(out), lse, partials, planner.partial_rows, constants(value_width))
 
     if planner.batch_invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
@@ -125,9 +125,9 @@ def run_kernels(
     return out if lse is None else (out, lse)
 
 
-def scratch_bytes(partial_rows: int, value_dim: int, dtype: torch.dtype) -> int:
+def scratch_bytes(partial_rows: int, value_width: int, dtype: torch.dtype) -> int:
     """The size of a call's partials. Each row is its output and a float32 LSE."""
-    return partial_rows * (value_dim * dtype.itemsize + 4)
+    return partial_rows * (value_width * dtype.itemsize + 4)
 
 
 def _result_dtype(query_dtype: torch.dtype) -> torch.dtype:
@@ -152,7 +152,7 @@ def _choose_family(shape: tuning.Shape, planner: Planner) -> families.Family:
 
 def _combine_wave(batch: Batch, cache: KVCache, out: Output, planner: Planner, first_token: int, tokens: int) -> None:
     heads, config = batch.heads, tuning.invariant_combine_config(cache.spec)
-    grid = (tokens * heads, cache.spec.value_dim // config.columns)
+    grid = (tokens * heads, cache.spec.value_width // config.columns)
     wave = (planner.split_counts, first_token * heads, planner.wave_tokens * heads)
     arguments = (batch.plan, heads, *wave, out, cache.pool.scale, constants(config))
     launch(combine_invariant, grid, cache.device, *arguments, num_warps=1, **planner.gpu.overlap)

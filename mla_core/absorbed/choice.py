@@ -37,7 +37,7 @@ def choose_decode(
     batch_invariant: bool = False,
     sparse: bool = False,
 ) -> Choice:
-    """What `decode` would run, or `sparse_attention`. `query_dtype` defaults to the cache's, or bfloat16 if packed."""
+    """What `decode` would run, or `sparse_attention`. `query_dtype` defaults to the format's, or else the cache's."""
     gpu = devices.describe(devices.resolve(device))
     return choose_on(gpu, spec, heads, max_query_len, query_dtype, batch_invariant, sparse)
 

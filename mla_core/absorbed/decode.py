@@ -11,7 +11,7 @@ import torch
 from mla_core import settings
 from mla_core.absorbed import bind, families
 from mla_core.absorbed.bind import Queries, Result
-from mla_core.absorbed.plan import Step
+from mla_core.absorbed.plan import Step, check_unchanged
 from mla_core.absorbed.planner import check_sizes
 from mla_core.absorbed.shard import local_lengths
 from mla_core.cache.kv_cache import KVCache
@@ -124,7 +124,7 @@ def workspace_bytes(
     check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
     gpu = devices.describe(devices.resolve(device))
     rows = tuning.partial_rows(families.plan_config(spec, gpu, settings.kernels()), heads, max_tokens, batch_invariant)
-    partials = bind.scratch_bytes(rows, spec.value_dim, torch.float32 if gpu.arch == "cpu" else torch.float16)
+    partials = bind.scratch_bytes(rows, spec.value_width, torch.float32 if gpu.arch == "cpu" else torch.float16)
     return partials if batch_invariant else partials + SPARSE_PLAN_BYTES
 
 
@@ -154,7 +154,7 @@ def _check_current(step: Step) -> None:
 
 
 def check_values(cache: KVCache, step: Step, tokens: int) -> None:
-    step.builder.check_unchanged(step)
+    check_unchanged(step)
     first_key = torch.arange(step.page_table.shape[1], device=cache.device) * cache.spec.page_size
     live = first_key < local_lengths(step.kv_lens, step.shard)[:, None]
     checks.within("page_table", step.page_table[live], 0, len(cache.storage) - 1)

@@ -112,12 +112,6 @@ class MetadataBuilder(Planner, Composite):
         self._copies = (kv_lens.clone(), query_starts.clone()) if is_watched else ()
         return step
 
-    def check_unchanged(self, step: Step) -> None:
-        """The plan holds the lengths as they were, so a change after `build` would drop keys in silence."""
-        for name, copy in zip(("kv_lens", "query_starts"), self._copies, strict=False):
-            if not torch.equal(getattr(step, name), copy):
-                raise ValueError(f"{name} has changed since build; build the step again after each change")
-
     @bound
     def _plan(self, step: Step) -> None:
         self._check(step)
@@ -159,3 +153,10 @@ class MetadataBuilder(Planner, Composite):
         if step.tree_mask is not None:
             checks.within("query_starts (bounded by tree_mask's tokens)", starts, 0, len(step.tree_mask))
         checks.within("query_starts.diff() (bounded by max_query_len)", starts.diff(), 0, step.max_query_len)
+
+
+def check_unchanged(step: Step) -> None:
+    """The plan holds the lengths as they were, so a change after `build` would drop keys in silence."""
+    for name, copy in zip(("kv_lens", "query_starts"), step.builder._copies, strict=False):
+        if not torch.equal(getattr(step, name), copy):
+            raise ValueError(f"{name} has changed since build; build the step again after each change")

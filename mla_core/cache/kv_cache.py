@@ -10,7 +10,7 @@ import triton
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
 from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
-from mla_core.kernels.common.paging import Pool
+from mla_core.kernels.common.paging import KERNEL_FORMATS, Pool
 from mla_core.kernels.common.rows import Rows, is_regular, rows_of
 from mla_core.reference import cache as reference
 from mla_core.runtime import checks, devices
@@ -95,6 +95,8 @@ class KVCache(Composite):
     def pool(self) -> Pool:
         """The cache as kernels take it."""
         spec, storage = self._spec, self._storage
+        if spec.format not in KERNEL_FORMATS:
+            raise ValueError(f"no kernel takes the {spec.format} format yet; MLA_KERNELS=torch runs its references")
         return Pool(
             operand(storage),
             storage.stride(0),

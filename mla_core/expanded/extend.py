@@ -25,7 +25,7 @@ from mla_core.tuning import copying
 from mla_core.tuning import prefill as tuning
 
 UpProjection = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-"""From latents, `[N, R]`, to each head's key without its rope part, `[N, H, nope]`, and value, `[N, H, V]`."""
+"""From latents, `[K, R]`, to each head's key without its rope part, `[K, H, nope]`, and value, `[K, H, V]`."""
 
 
 def extend(

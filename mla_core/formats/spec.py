@@ -18,7 +18,7 @@ MAX_PAGE_SIZE = 1 << 20  # Keeps offsets inside a page within 32 bits.
 
 @dataclass(frozen=True)
 class CacheSpec(Composite):
-    """All that is needed to read a page. The layouts have the same size, so a shape cannot reveal one.
+    """How a cache's pages hold tokens: their widths, dtype, format and layout. A tensor's shape reveals too little.
 
     In the "uniform" format every value has `dtype`. "fp8_ds_mla" is DeepSeek-V3.2's packed token of 656 bytes: an
     FP8 latent with scales of its own, and a bfloat16 rope part.
@@ -67,9 +67,9 @@ class CacheSpec(Composite):
         return self.latent_dim + self.rope_dim
 
     @property
-    def value_dim(self) -> int:
+    def value_width(self) -> int:
         """The width of a value, and so of attention's output."""
-        return self.codec.value_dim or self.latent_dim
+        return self.codec.value_width or self.latent_dim
 
     @property
     def stored_width(self) -> int:
@@ -78,7 +78,7 @@ class CacheSpec(Composite):
 
     @property
     def query_dtype(self) -> torch.dtype:
-        """The usual one."""
+        """The query dtype to assume when none is given."""
         return self.codec.query_dtype or self.dtype
 
     @property
@@ -87,8 +87,8 @@ class CacheSpec(Composite):
 
     @property
     def is_packed(self) -> bool:
-        """Whether a token's fields differ in type, so that storage is just bytes."""
-        return any(field.dtype != self.dtype for field in self.fields)
+        """Whether storage is just bytes, which only the format can read."""
+        return self.format != "uniform"
 
     @property
     def takes_scale(self) -> bool:

@@ -1,6 +1,7 @@
 """Which numbers a cached token holds, and how real values become them. `layouts` says where in a page they lie.
 
-A format is one `Format` record in `FORMATS`. Storage, addresses, copies and the torch references all follow from it.
+A format is one `Format` record in `FORMATS`. Storage, addresses and the references follow from it. The kernels take
+it once their device code has its `encode` and `decode` too: see `KERNEL_FORMATS` in `kernels/common/paging.py`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ FP8_MAX = torch.finfo(FP8).max
 
 
 class Field(NamedTuple):
-    """`width` numbers of one type in each token."""
+    """`width` elements of one type in each token. The kernels take each element for one column."""
 
     width: int
     dtype: torch.dtype
@@ -48,7 +49,7 @@ class Format:
     decode: Callable[[Numbers, Scale], tuple[torch.Tensor, torch.Tensor]]  # Back to them, in float32.
     requires: Mapping[str, object]  # The attributes of a spec that it leaves no choice in.
     query_dtype: torch.dtype | None = None  # The usual one, if not the cache's.
-    value_dim: int | None = None  # How many of a key's first columns are its value, if not just the latent's.
+    value_width: int | None = None  # How many of a key's first columns are its value, if not just the latent's.
 
 
 def quantise(real: torch.Tensor, scale: Scale) -> torch.Tensor:

@@ -68,7 +68,7 @@ def sparse_attention(
 
 
 def _nothing_seen(q: torch.Tensor, cache: Pages) -> tuple[torch.Tensor, torch.Tensor]:
-    out = q.new_zeros(*q.shape[:2], cache.spec.value_dim, dtype=torch.float32)
+    out = q.new_zeros(*q.shape[:2], cache.spec.value_width, dtype=torch.float32)
     return out, out.new_full(q.shape[:2], -torch.inf)
 
 
@@ -77,8 +77,8 @@ def _attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`seen` is `[tokens, slots]`."""
     keys = torch.cat(read(cache, slots), 1)
-    out, lse = q.new_empty(*q.shape[:2], cache.spec.value_dim), q.new_empty(q.shape[:2])
+    out, lse = q.new_empty(*q.shape[:2], cache.spec.value_width), q.new_empty(q.shape[:2])
     for rows in blocks(len(q), q.shape[1] * len(keys)):
         probs, lse[rows] = softmax(q[rows] @ keys.T * scale, seen[rows, None])
-        out[rows] = probs @ keys[:, : cache.spec.value_dim]
+        out[rows] = probs @ keys[:, : cache.spec.value_width]
     return out, lse

@@ -120,7 +120,7 @@ class DecodeCase:
 
     def empty_output(self) -> torch.Tensor:
         dtype = torch.bfloat16 if self.q.dtype == FP8 else self.q.dtype
-        return poisoned((len(self.q), self.heads, self.spec.value_dim), dtype, self.device)
+        return poisoned((len(self.q), self.heads, self.spec.value_width), dtype, self.device)
 
     def _fp8_product_error(self) -> float:
         """What an outlier adds to the error of Hopper's FP8 product, which keeps 14 bits of its largest term."""

@@ -58,7 +58,7 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     """Why the Hopper kernel cannot take this shape, if it cannot."""
     if spec.format not in HOPPER_FORMATS:
         return f"the Hopper kernel does not read the {spec.format} format"
-    if (spec.latent_dim, spec.rope_dim, spec.value_dim) != (512, 64, 512):
+    if (spec.latent_dim, spec.rope_dim, spec.value_width) != (512, 64, 512):
         return f"the Hopper kernel takes 512 + 64, not {spec.latent_dim} + {spec.rope_dim}"
     if spec.codec.query_dtype not in (None, query_dtype):
         return f"the Hopper kernel takes only a {spec.query_dtype} query over the {spec.format} format"
@@ -82,7 +82,7 @@ def wave_tokens(heads: int, max_tokens: int) -> int:
 
 
 def invariant_combine_config(spec: CacheSpec) -> InvariantCombineConfig:
-    return InvariantCombineConfig(min(spec.value_dim, 256), lanes=8)
+    return InvariantCombineConfig(min(spec.value_width, 256), lanes=8)
 
 
 def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool) -> int:
@@ -113,7 +113,7 @@ def _rows(shape: Shape, plan: PlanConfig) -> int:
 
 def _with_combine(attend: Any, partial_dtype: torch.dtype, spec: CacheSpec, plan: PlanConfig) -> DecodeConfig:
     combine = _combine(attend.rows, plan)
-    programs = math.ceil(2 * attend.rows * spec.value_dim / VECTOR.value / combine.vectors)
+    programs = math.ceil(2 * attend.rows * spec.value_width / VECTOR.value / combine.vectors)
     return DecodeConfig(plan.workers, attend, combine, programs, partial_dtype)
 
 

@@ -83,6 +83,6 @@ def expanded_time(spec: CacheSpec, query_len: int, prefix_len: int, heads: int, 
     """Of `extend`, where a latent expands to `head_width` columns of key and value for each head."""
     pairs = triton.cdiv(query_len, 128) * 128 * (prefix_len + query_len / 2)
     attend = 2 * heads * pairs * (head_width + spec.rope_dim) / PREFILL_FLOPS
-    gather = prefix_len * spec.width * (spec.dtype.itemsize + 2) / MEMORY_BYTES
+    gather = prefix_len * (spec.stored_width * spec.dtype.itemsize + 2 * spec.width) / MEMORY_BYTES
     project = 2 * prefix_len * heads * head_width * spec.latent_dim / PROJECTION_FLOPS
     return attend + gather + project + EXTEND_START * (prefix_len > 0)

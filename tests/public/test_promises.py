@@ -12,7 +12,7 @@ import mla_core as mla
 from mla_core import cli
 from mla_core.bench.suites import SUITES
 from mla_core.formats.layouts import LAYOUTS
-from mla_core.formats.spec import FORMATS
+from mla_core.formats.tokens import FORMATS
 from mla_core.testing.features import FEATURES
 from tests.public.calls import make_scene, public, public_names
 

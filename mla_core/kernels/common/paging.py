@@ -9,6 +9,9 @@ import triton.language as tl
 
 from mla_core.formats.layouts import Segment, offset
 
+KERNEL_FORMATS = ("uniform", "fp8_ds_mla")
+"""Those that `cache/store.py` writes and `keys.py` reads. They would mistake any other for one of these."""
+
 
 class Pool(NamedTuple):
     """A `KVCache` as kernels take it. All but the first three fields are compile-time constants."""

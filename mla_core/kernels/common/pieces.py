@@ -105,7 +105,7 @@ def nth_partial(block: SplitBlock, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -
 
 @triton.jit
 def this_worker(batch: Batch) -> Worker:
-    """A step's plan is complete before this kernel starts. That of a call on lists is the kernel before it."""
+    """This program's record. A step's plan is complete long before; a sparse call's is the kernel just before."""
     if batch.mode.sparse:
         await_previous_kernel()
     return read_worker(batch.plan, tl.program_id(0))

@@ -26,6 +26,7 @@ logger = init_logger("vllm.mla_core")  # vLLM prints only the loggers under its 
 
 # Up to this many new tokens, attending to the latents costs less than expanding a long prefix.
 SHORT_EXTEND = 128
+FEW_ROWS = 32  # Up to here a 16-bit query over an FP8 cache is about as fast as an FP8 one.
 
 
 @dataclass
@@ -83,6 +84,12 @@ class Builder(MLACommonMetadataBuilder):
         logger.info_once("MLA_CORE: %s", choice.summary)
         if choice.warning:
             logger.warning_once("MLA_CORE: %s", choice.warning)
+        is_wide = impl.cache_dtype == FP8 != impl.query_dtype and impl.decode_heads * self.decode_len > FEW_ROWS
+        if is_wide and current_platform.is_device_capability(90):
+            logger.warning_once(
+                "MLA_CORE keeps the query in 16 bits, where vLLM's own backend rounds it to FP8. At this many heads "
+                "that can be slower; MLA_FP8_QUERY=on trades the accuracy for speed."
+            )
         if self.lora_projection is not None:
             logger.info_once("MLA_CORE: steps with a LoRA adapter prefill more slowly, unless you %s", lora.WAY_OUT)
         if current_platform.is_rocm():
