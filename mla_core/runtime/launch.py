@@ -43,8 +43,9 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     """Starts `kernel` on `device`'s current stream, whichever device is current. Only constants may go by keyword."""
     record = None if INTERPRETED and device.type == "cuda" else recording.get()  # That cannot replay on a GPU.
+    options["enable_fp_fusion"] = True
     with on_device(device):
-        compiled = kernel.run(*args, grid=grid, warmup=record is not None, enable_fp_fusion=True, **options)
+        compiled = kernel.run(*args, grid=grid, warmup=record is not None, **options)
     if record is not None and (compiled is not None or INTERPRETED):  # A compile hook may have skipped the kernel.
         record.launches.append(Launch(kernel, compiled, grid, device, args, options))
 
