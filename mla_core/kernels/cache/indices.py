@@ -54,7 +54,8 @@ def find_pages(
     entry = tl.program_id(1).to(tl.int64) * PAGES + tl.arange(0, PAGES)
     row, length = tl.load(rows + request).to(tl.int64), tl.load(kv_lens + request)
     live = (entry < width) & (entry * PAGE_SIZE < length)
-    is_listed = in_range(row, table_rows) & (length <= table_columns)
+    # `build` notices a length past the last page, but not one that ends in a part of it that has no slots listed.
+    is_listed = in_range(row, table_rows) & ((length <= table_columns) | (length > width.to(tl.int64) * PAGE_SIZE))
     slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, live & is_listed, -1)
     page = tl.where((slot >= 0) & (slot.to(tl.int64) >> 31 < PAGE_SIZE), slot // PAGE_SIZE, -1)
     tl.store(page_table + request * width + entry, page.to(tl.int32), live)
