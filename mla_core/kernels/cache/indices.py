@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from mla_core.kernels.common.masks import as_mask
 from mla_core.kernels.common.numerics import in_range
 from mla_core.kernels.common.paging import Pool, locate_key
 from mla_core.runtime import checks
@@ -56,7 +57,7 @@ def find_pages(
     live = (entry < width) & (entry * PAGE_SIZE < length)
     # `build` notices a length past the last page, but not one that ends in a part of it that has no slots listed.
     is_listed = in_range(row, table_rows) & ((length <= table_columns) | (length > width.to(tl.int64) * PAGE_SIZE))
-    slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, live & is_listed, -1)
+    slot = tl.load(slot_table + row * slot_stride + entry * PAGE_SIZE, as_mask(live & is_listed), -1)
     page = tl.where((slot >= 0) & (slot.to(tl.int64) >> 31 < PAGE_SIZE), slot // PAGE_SIZE, -1)
     tl.store(page_table + request * width + entry, page.to(tl.int32), live)
 

@@ -19,6 +19,14 @@ class RowMask(NamedTuple):
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """For a load's or store's mask that has a scalar comparison. Triton 3.9's interpreter spreads that as integers."""
+    if INTERPRETED:
+        condition = condition != 0
+    return condition
+
+
+@triton.jit
 def visible_keys(length: tl.tensor, causal_offset: tl.tensor, token: tl.tensor) -> tl.tensor:
     """How many of a request's `length` keys query `token` sees, if token 0 would see `causal_offset`.
 
@@ -63,9 +71,8 @@ def row_mask(batch: Batch, piece: Piece, row: tl.tensor) -> RowMask:
         own = visible_here(piece.length, piece.causal_offset, token, batch.mode)
     else:
         common = visible_here(piece.length, piece.causal_offset, 0, batch.mode)
-        own = _held_bits(
-            tl.load(batch.tree + token, (row < piece.rows) & (piece.length > 0), 0), piece, common, batch.mode
-        )
+        bits, has_bits = batch.tree + token, (row < piece.rows) & (piece.length > 0)
+        own = _held_bits(tl.load(bits, as_mask(has_bits), 0), piece, common, batch.mode)
     return RowMask(common, own)
 
 

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common import masks
+from mla_core.kernels.common.masks import as_mask
 from mla_core.kernels.common.numerics import in_range
 from mla_core.kernels.common.pieces import INVALID, TILE, Mode
 from mla_core.runtime import checks
@@ -59,7 +60,7 @@ def count_ordered(starts: tl.tensor | None, size: tl.tensor, most: tl.tensor) ->
 @triton.jit
 def first_token(starts: tl.tensor, index: tl.tensor, ordered: tl.tensor, most: tl.tensor) -> tl.tensor:
     """`starts[index]`, made safe to use: the request after the `ordered` ones runs from their end to `most`."""
-    is_sound = (index <= ordered) & (ordered > 0)
+    is_sound = as_mask((index <= ordered) & (ordered > 0))
     return tl.where(is_sound, tl.load(starts + index, is_sound, 0), tl.where(index == 0, 0, most)).to(tl.int32)
 
 
