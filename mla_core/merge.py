@@ -48,8 +48,8 @@ def merge(
     if len(others) > 1:
         scratch = allocate(first.shape, torch.float32, first.device)
         for part in others[:-1]:
-            running = _merge_pair(running, part, scratch)
-    return _merge_pair(running, others[-1] if others else None, out)
+            running = merge_pair(running, part, scratch)
+    return merge_pair(running, others[-1] if others else None, out)
 
 
 def _checked_parts(
@@ -72,7 +72,8 @@ def _checked_parts(
     return parts
 
 
-def _merge_pair(a: Part, b: Part | None, out: torch.Tensor) -> Part:
+def merge_pair(a: Part, b: Part | None, out: torch.Tensor, sinks: torch.Tensor | None = None) -> Part:
+    """One launch on parts that have been checked. `sinks` has a logit for each head, which is a part with no values."""
     tokens, heads, width = out.shape
     lse = allocate((tokens, heads), torch.float32, out.device)
     if tokens and heads:
@@ -85,6 +86,7 @@ def _merge_pair(a: Part, b: Part | None, out: torch.Tensor) -> Part:
             *_operands(b),
             rows_of(out),
             lse,
+            sinks,
             tokens,
             HEADS=heads,
             WIDTH=width,

@@ -32,19 +32,22 @@ def warm_up(
     length_dtype: torch.dtype | None = torch.int32,
     return_lse: bool = False,
     sparse: bool = False,
+    w_uk: torch.Tensor | None = None,
+    w_uv: torch.Tensor | None = None,
     **build_options: Any,
 ) -> Choice:
     """Runs every kernel that a layer can meet at any batch, and says what a decode of `decode_len` tokens gets.
 
     `dtype` is the model's, and `length_dtype` that of `kv_lens`. `q_scale` makes the query FP8. `head_dims`, a head's
     nope and value widths, adds `prefill` and `extend`. The cache is left as it is; the builder's last step is lost.
+    `w_uk` and `w_uv` are any layer's, if the ops will get them.
 
-    With `sparse`, the layer calls `sparse_attention` with the builder's head count, and `length_dtype` is that of its
-    `lengths`, or None. Then `head_dims` adds only `prefill` with whole keys.
+    With `sparse`, the layer calls `sparse_attention` with the builder's head count and `batch_invariant`, and
+    `length_dtype` is that of its `lengths`, or None. Then `head_dims` adds only `prefill` with whole keys.
     """
     _check(cache, builder, dtype, decode_len, head_dims, length_dtype, sparse)
     if sparse:
-        _check_sparse(builder, rotary, build_options)
+        _check_sparse(rotary=rotary, w_uk=w_uk, **build_options)
     elif build_options.get("shard") is not None:
         checks.instance("shard", build_options["shard"], Shard)
     spec, heads, query_dtype = cache.spec, builder.heads, dtype if q_scale is None else checks.FP8
@@ -54,10 +57,14 @@ def warm_up(
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
     choice = replace(choice, config=f"{shape}; {choice.config}")
 
+    options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, "w_uv": w_uv}
+    if w_uv is None:  # An FP8 query would not say what dtype the result has.
+        options["out"] = torch.zeros(1, heads, spec.value_width, dtype=dtype, device=cache.device)
     if sparse:
-        _sparse(cache, heads, dtype, q_scale, length_dtype, return_lse)
+        _sparse(cache, builder, query_dtype, length_dtype, options)
     else:
-        _decode(cache, builder, dtype, q_scale, rotary, length_dtype, return_lse, build_options)
+        q = _update(cache, builder, dtype, q_scale, rotary, w_uk, build_options.get("shard"))
+        _decode(q, cache, builder, length_dtype, options, build_options)
     if head_dims is not None:
         if not sparse:
             _extend(cache, heads, dtype, *head_dims)
@@ -90,52 +97,62 @@ def _check(
         check_width("head_dims[1]", head_dims[1], MAX_VALUE_WIDTH)
 
 
-def _check_sparse(builder: MetadataBuilder, rotary: Rotary | None, build_options: dict[str, Any]) -> None:
-    if builder.batch_invariant:
-        raise ValueError("builder has batch_invariant=True, but sparse attention is not batch-invariant; leave it off")
-    if unused := ["rotary"] * (rotary is not None) + list(build_options):
+def _check_sparse(**dense_options: Any) -> None:
+    if unused := [name for name, value in dense_options.items() if value is not None]:
         raise ValueError(f"sparse=True runs no update and no build; leave out {', '.join(unused)}")
 
 
-def _decode(
+def _update(
     cache: KVCache,
     builder: MetadataBuilder,
     dtype: torch.dtype,
     q_scale: checks.Scale | None,
     rotary: Rotary | None,
-    length_dtype: torch.dtype | None,
-    return_lse: bool,
-    build_options: dict[str, Any],
-) -> None:
-    spec, heads, zeros = cache.spec, builder.heads, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
+    w_uk: torch.Tensor | None,
+    shard: Shard | None,
+) -> torch.Tensor:
+    """Runs both updates, and returns a query for `decode`."""
+    spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
     positions = zeros(1, dtype=torch.int64)
     keys = positions - 1, zeros(1, spec.latent_dim), zeros(1, spec.rope_dim)  # No slot, so nothing is stored.
-    world = shard.world if (shard := build_options.get("shard")) else 1  # The ranks' queries are gathered afterwards.
-    q_latent, q_rope = (zeros(1, max(heads // world, 1), width) for width in (spec.latent_dim, spec.rope_dim))
+    heads = max(builder.heads // (shard.world if shard else 1), 1)  # The ranks' queries are gathered afterwards.
+    if w_uk is not None:
+        checks.strided("w_uk", w_uk, (heads, "N", spec.latent_dim), (dtype,), cache.device)
+    q_first, q_rope = (
+        zeros(1, heads, spec.latent_dim if w_uk is None else w_uk.shape[1]),
+        zeros(1, heads, spec.rope_dim),
+    )
     update_cache_(cache, *keys, q_rope, rotary=rotary, positions=positions)
-    q = update_cache(cache, *keys, q_latent, q_rope, rotary=rotary, positions=positions, q_scale=q_scale)
-    q, out = q[:, :1].repeat(1, heads, 1), zeros(1, heads, spec.latent_dim)
+    q = update_cache(cache, *keys, q_first, q_rope, rotary=rotary, positions=positions, q_scale=q_scale, w_uk=w_uk)
+    return q[:, :1].repeat(1, builder.heads, 1)
 
-    empty_request = zeros(1, 1, dtype=torch.int32), zeros(1, dtype=length_dtype), zeros(2, dtype=torch.int32)
-    for query_len in {max(rows // heads, 1) for rows in BLOCK_ROWS}:
-        step = builder.build(*empty_request, query_len, **build_options)
-        decode(q, cache, step, scale=1.0, q_scale=q_scale, out=out, return_lse=return_lse)  # type: ignore[call-overload]
+
+def _decode(
+    q: torch.Tensor,
+    cache: KVCache,
+    builder: MetadataBuilder,
+    length_dtype: torch.dtype | None,
+    options: dict[str, Any],
+    build_options: dict[str, Any],
+) -> None:
+    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=cache.device)
+    empty_request = zeros(1, 1), zeros(1, dtype=length_dtype), zeros(2)
+    for query_len in {max(rows // builder.heads, 1) for rows in BLOCK_ROWS}:
+        decode(q, cache, builder.build(*empty_request, query_len, **build_options), **options)
 
 
 def _sparse(
     cache: KVCache,
-    heads: int,
-    dtype: torch.dtype,
-    q_scale: checks.Scale | None,
+    builder: MetadataBuilder,
+    query_dtype: torch.dtype,
     length_dtype: torch.dtype | None,
-    return_lse: bool,
+    options: dict[str, Any],
 ) -> None:
     """Runs one sparse call: neither the number of tokens nor the width of their lists decides a kernel."""
-    spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
-    q = zeros(1, heads, spec.width, dtype=dtype if q_scale is None else checks.FP8)
-    out = zeros(1, heads, spec.latent_dim)
+    zeros = functools.partial(torch.zeros, device=cache.device)
+    q = zeros(1, builder.heads, cache.spec.width, dtype=query_dtype)
     no_keys, lengths = zeros(1, 1, dtype=torch.int32) - 1, zeros(1, dtype=length_dtype) if length_dtype else None
-    sparse_attention(q, cache, no_keys, scale=1.0, lengths=lengths, q_scale=q_scale, out=out, return_lse=return_lse)  # type: ignore[call-overload]
+    sparse_attention(q, cache, no_keys, lengths=lengths, batch_invariant=builder.batch_invariant, **options)
 
 
 def _extend(cache: KVCache, heads: int, dtype: torch.dtype, nope_dim: int, value_dim: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from mla_core.absorbed import families
+from mla_core.absorbed import families, projection
 from mla_core.absorbed.planner import Planner
 from mla_core.cache.kv_cache import KVCache
 from mla_core.kernels.combine.invariant import combine_invariant
@@ -18,6 +18,7 @@ from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.pieces import Batch
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.plan.requests import Requests
+from mla_core.reference.projection import per_head
 from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FLOATS, FP8, Scale
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, warn
@@ -31,9 +32,10 @@ def parts_of(q: Queries) -> tuple[torch.Tensor, ...]:
     return (q,) if isinstance(q, torch.Tensor) else tuple(q)
 
 
-def empty_result(q: Queries, cache: KVCache, **_: object) -> torch.Tensor:
+def empty_result(q: Queries, cache: KVCache, w_uv: torch.Tensor | None = None, **_: object) -> torch.Tensor:
     first = parts_of(q)[0]
-    return allocate((*first.shape[:2], cache.spec.value_width), _result_dtype(first.dtype), first.device)
+    width, dtype = (cache.spec.value_width, first.dtype) if w_uv is None else (w_uv.shape[2], w_uv.dtype)
+    return allocate((*first.shape[:2], width), _result_dtype(dtype), first.device)
 
 
 def check_query(q: Queries, cache: KVCache, heads: int | str, scale: float, q_scale: Scale | None) -> Query:
@@ -55,8 +57,13 @@ def check_query(q: Queries, cache: KVCache, heads: int | str, scale: float, q_sc
     return Query(latent, rope, rope_start, q_scale, scale)
 
 
-def check_outputs(q: Queries, cache: KVCache, out: torch.Tensor | None, workspace: torch.Tensor | None) -> None:
+def check_outputs(
+    q: Queries, cache: KVCache, w_uv: torch.Tensor | None, out: torch.Tensor | None, workspace: torch.Tensor | None
+) -> None:
     """Checks what the call writes, but for the workspace's size, which only kernels need."""
+    first = parts_of(q)[0]
+    if w_uv is not None:
+        projection.check_w_uv(w_uv, first, cache)
     if workspace is not None:
         checks.instance("workspace", workspace, torch.Tensor)
         if workspace.device != cache.device or not workspace.is_contiguous() or workspace.data_ptr() % 16:
@@ -65,20 +72,42 @@ def check_outputs(q: Queries, cache: KVCache, out: torch.Tensor | None, workspac
                 f"got strides {workspace.stride()} at address {workspace.data_ptr():#x} on {workspace.device}"
             )
     if out is not None:
-        checks.tensor("out", out, (*parts_of(q)[0].shape[:2], cache.spec.value_width), FLOATS, cache.device)
+        width = cache.spec.value_width if w_uv is None else w_uv.shape[2]
+        checks.tensor("out", out, (*first.shape[:2], width), FLOATS, cache.device)
         checks.writable("out", out)
 
 
 def run_reference(
     reference: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
     q: Queries,
+    cache: KVCache,
     q_scale: Scale,
-    out: torch.Tensor,
+    w_uv: torch.Tensor | None,
+    out: torch.Tensor | None,
     return_lse: bool,
 ) -> Result:
-    """Fills `out` from `reference`, which takes the real query in one tensor."""
+    """The result by `reference`, which takes the real query in one tensor."""
+    out = empty_result(q, cache, w_uv) if out is None else out
     result, lse = reference(torch.cat([part.float() for part in parts_of(q)], -1) * q_scale)
-    return (out.copy_(result), lse) if return_lse else out.copy_(result)
+    out.copy_(result if w_uv is None else per_head(result, w_uv))
+    return (out, lse) if return_lse else out
+
+
+def run_projected(
+    attend: Callable[[torch.Tensor | None], Result],
+    q: Queries,
+    cache: KVCache,
+    w_uv: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> Result:
+    """`attend(out)`; or, with `w_uv`, attends into scratch and projects that."""
+    if w_uv is None:
+        return attend(out)
+    latents = allocate((*parts_of(q)[0].shape[:2], cache.spec.value_width), w_uv.dtype, cache.device)
+    result = attend(latents)
+    out = empty_result(q, cache, w_uv) if out is None else out
+    projection.project(latents, w_uv, out)
+    return (out, result[1]) if isinstance(result, tuple) else out
 
 
 def run_kernels(
@@ -119,9 +148,10 @@ def run_kernels(
             fits = len(scratch) >= size + plan_size
             room = scratch[size : size + plan_size] if fits else allocate((plan_size,), torch.uint8, device)
             batch = batch._replace(plan=room.view(torch.int32))
-            planner.deal(batch.plan, unplanned, batch.mode)
+            planner.deal(batch.plan, unplanned, batch.mode, batch.page_table)
         family.attend(batch, query, cache, output, config)
-        family.combine(batch, cache, output, config)
+        if planner.splits:
+            family.combine(batch, cache, output, config)
     return out if lse is None else (out, lse)
 
 
@@ -144,7 +174,8 @@ def _choose_family(shape: tuning.Shape, planner: Planner) -> families.Family:
     if not shape.regular:
         usual, passed = families.choose(shape._replace(regular=True), planner.gpu, planner.kernels)
         if usual is not family:
-            if shape.batch_invariant:  # Whether strides count depends on the batch, and the kernels' bits differ.
+            # Whether strides count depends on the batch, and the kernels' bits differ.
+            if shape.batch_invariant or not planner.splits:
                 raise ValueError(f"with batch_invariant=True, {obstacles[len(passed)]}")
             warn(f"attention runs the slower {family.name} kernel: {obstacles[len(passed)]}")
     return family

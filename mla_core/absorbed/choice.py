@@ -55,10 +55,9 @@ def choose_on(
     checks.instance("spec", spec, CacheSpec)
     checks.instance("batch_invariant", batch_invariant, bool)
     checks.instance("sparse", sparse, bool)
-    checks.integer("heads", heads, 1, tuning.WAVE_ROWS if batch_invariant else None)
+    in_waves = batch_invariant and not sparse  # A sparse call keeps its kernel, and only leaves its lists whole.
+    checks.integer("heads", heads, 1, tuning.WAVE_ROWS if in_waves else None)
     checks.integer("max_query_len", max_query_len, 1)
-    if sparse and batch_invariant:
-        raise ValueError("sparse is given with batch_invariant=True, but sparse attention is not batch-invariant")
     query_dtype = query_dtype or spec.query_dtype
     if query_dtype not in (dtypes := tuning.query_dtypes(spec, gpu)):
         raise TypeError(f"query_dtype is {query_dtype}; this cache takes {', '.join(map(str, dtypes))}")
@@ -70,7 +69,7 @@ def choose_on(
         )
 
     kernels = settings.kernels()
-    shape = tuning.Shape(spec, heads if sparse else heads * max_query_len, query_dtype, sparse, batch_invariant)
+    shape = tuning.Shape(spec, heads if sparse else heads * max_query_len, query_dtype, sparse, in_waves)
     family, obstacles = families.choose(shape, gpu, kernels)
     config = family.config(shape, families.plan_config(spec, gpu, kernels), gpu)
     detail = f"{config.workers} workers, {family.describe(config)}"

@@ -12,7 +12,7 @@ from mla_core import settings
 from mla_core.absorbed import bind, families
 from mla_core.absorbed.bind import Queries, Result
 from mla_core.absorbed.plan import Step, check_unchanged
-from mla_core.absorbed.planner import check_sizes
+from mla_core.absorbed.planner import check_sizes, partial_rows
 from mla_core.absorbed.shard import local_lengths
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
@@ -39,6 +39,7 @@ def decode(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: Literal[False] = False,
+    w_uv: torch.Tensor | None = None,
 ) -> torch.Tensor: ...
 @overload
 def decode(
@@ -51,6 +52,7 @@ def decode(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: Literal[True],
+    w_uv: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @opaque(bind.empty_result, writes=("workspace",))
 def decode(
@@ -63,6 +65,7 @@ def decode(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: bool = False,
+    w_uv: torch.Tensor | None = None,
 ) -> Result:
     """`softmax(scale * q @ keys.T) @ latents` for each query token and head, over its request's cached keys.
 
@@ -70,11 +73,13 @@ def decode(
     is `[T, H, R]` in the dtype of `out`, or else of `q` (bfloat16 for FP8). `return_lse` adds the natural-log LSE,
     `[T, H]` in float32. A row that sees no key, or belongs to no request, is 0 with LSE -inf.
 
+    With `w_uv`, `[H, R, V]`, each head's result is multiplied by its matrix, and so is `[T, H, V]`.
+
     `workspace` is a contiguous tensor of at least `workspace_bytes`; without it, torch's allocator provides one.
     """
     if isinstance(step, Step):
         _check_current(step)  # The builder's latest step is no part of the arguments, so a replay would miss it.
-    return _decode(q, cache, step, scale, q_scale, out, workspace, return_lse)
+    return _decode(q, cache, step, scale, q_scale, out, workspace, return_lse, w_uv)
 
 
 @bound
@@ -87,6 +92,7 @@ def _decode(
     out: torch.Tensor | None,
     workspace: torch.Tensor | None,
     return_lse: bool,
+    w_uv: torch.Tensor | None,
 ) -> Result:
     check_step(cache, step)
     builder, table = step.builder, step.page_table
@@ -94,18 +100,19 @@ def _decode(
     tokens, heads, _ = first.shape
     if tokens > builder.max_tokens:
         raise ValueError(f"q has {tokens} tokens; the builder's max_tokens is {builder.max_tokens}")
-    bind.check_outputs(q, cache, out, workspace)
+    bind.check_outputs(q, cache, w_uv, out, workspace)
     if checks.values_wanted(cache.device):
         check_values(cache, step, tokens)
 
     if builder.uses_reference:
-        out = bind.empty_result(q, cache) if out is None else out
         formula = partial(reference_decode, cache=cache, step=step, scale=scale)
-        return bind.run_reference(formula, q, query.scale, out, return_lse)
-    shape = tuning.Shape(cache.spec, heads * step.max_query_len, first.dtype, batch_invariant=builder.batch_invariant)
+        return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
+    rows = builder.config.block_rows if step.mode.sharing else heads * step.max_query_len  # A group fills its blocks.
+    shape = tuning.Shape(cache.spec, rows, first.dtype, batch_invariant=builder.batch_invariant)
     pages = cache.storage.shape[0]
     batch = Batch(builder.plan, table, table.stride(0), heads, tokens * heads, step.tree_mask, pages, step.mode)
-    return bind.run_kernels(shape, query, cache, builder, batch, out, workspace, return_lse)
+    attend = partial(bind.run_kernels, shape, query, cache, builder, batch, workspace=workspace, return_lse=return_lse)
+    return bind.run_projected(attend, q, cache, w_uv, out)
 
 
 def workspace_bytes(
@@ -116,14 +123,16 @@ def workspace_bytes(
     device: torch.device | str = "cuda",
     *,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
 ) -> int:
     """The most scratch that `decode` needs with a `MetadataBuilder` of these arguments, at any context length.
 
     Without `batch_invariant`, it is also what `sparse_attention` needs.
     """
-    check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
+    check_sizes(spec, heads, max_requests, max_tokens, batch_invariant, share_prefixes)
     gpu = devices.describe(devices.resolve(device))
-    rows = tuning.partial_rows(families.plan_config(spec, gpu, settings.kernels()), heads, max_tokens, batch_invariant)
+    config = families.plan_config(spec, gpu, settings.kernels())
+    rows = partial_rows(config, heads, max_tokens, batch_invariant, share_prefixes)
     partials = bind.scratch_bytes(rows, spec.value_width, torch.float32 if gpu.arch == "cpu" else torch.float16)
     return partials if batch_invariant else partials + SPARSE_PLAN_BYTES
 

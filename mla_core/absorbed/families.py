@@ -99,7 +99,8 @@ class Portable(Family):
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         arguments = (batch.plan, batch.heads, batch.total_rows, out, cache.pool.scale, constants(config.combine))
         options = {"num_warps": config.combine.warps, **devices.describe(cache.device).overlap}
-        launch(portable_combine, (config.workers, config.programs), cache.device, *arguments, **options)
+        grid = (config.workers, config.programs)
+        launch(portable_combine, grid, cache.device, *arguments, batch.mode.sharing, **options)
 
 
 FAMILIES: Sequence[Family] = (Hopper(), Portable())

@@ -38,7 +38,9 @@ class Step(Composite):
 
     @cached_property
     def mode(self) -> Mode:
-        return Mode(self.shard.world, self.shard.interleave, self.builder.batch_invariant)
+        builder, shard = self.builder, self.shard
+        sharing = builder.shares_prefixes and shard.world == 1
+        return Mode(shard.world, shard.interleave, builder.batch_invariant, sharing=sharing)
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
@@ -52,7 +54,7 @@ class MetadataBuilder(Planner, Composite):
 
     `heads` is the query's head count as `decode` will get it. `max_requests` and `max_tokens` bound a
     step's requests and query tokens, padding included. With `batch_invariant`, the bits of a row depend only on its
-    own query and keys.
+    own query and keys. With `share_prefixes`, requests whose tables begin with the same pages read those once.
     """
 
     # The `identity` of the latest step. A compiled graph may move tensors, so None stands for any.
@@ -71,9 +73,12 @@ class MetadataBuilder(Planner, Composite):
         device: torch.device | str = "cuda",
         *,
         batch_invariant: bool = False,
+        share_prefixes: bool = False,
     ) -> None:
-        check_sizes(spec, heads, max_requests, max_tokens, batch_invariant)
-        super().__init__(spec, heads, max_requests, max_tokens, devices.resolve(device), batch_invariant)
+        check_sizes(spec, heads, max_requests, max_tokens, batch_invariant, share_prefixes)
+        super().__init__(
+            spec, heads, max_requests, max_tokens, devices.resolve(device), batch_invariant, share_prefixes
+        )
         # Zeros, because a `build` that is captured has not run yet.
         self.plan = torch.zeros(self.plan_shape, dtype=torch.int32, device=self.device)
         self._fields = tuple(vars(self))  # All but which step is the latest.
@@ -83,7 +88,7 @@ class MetadataBuilder(Planner, Composite):
         self.planned, self.planned_query_len, self._copies = None, 0, ()
         return Step(self, causal=causal, tree_mask=tree_mask, shard=WHOLE if shard is None else shard, **inputs)
 
-    @opaque(_traced_step, writes=("plan", "split_counts"))
+    @opaque(_traced_step, writes=("plan", "split_counts", "groups"))
     def build(
         self,
         page_table: torch.Tensor,
@@ -95,7 +100,7 @@ class MetadataBuilder(Planner, Composite):
         tree_mask: torch.Tensor | None = None,
         shard: Shard | None = None,
     ) -> Step:
-        """Plans a step with one launch, no sync and no new buffer.
+        """Plans a step on the device, with no sync and no new buffer.
 
         `page_table` is `[requests, pages]`, `kv_lens` is `[requests]` and includes the new tokens, and request i
         has the query tokens from `query_starts[i]` to `query_starts[i + 1]`: at most `max_query_len` of them.
@@ -124,7 +129,8 @@ class MetadataBuilder(Planner, Composite):
             bounds = (self.max_tokens, min(step.max_query_len, max_offset), max_length)
             rule = TREE if tree_mask is not None else CAUSAL if step.causal else ALL
             mask = (rule.value, step.shard.rank * step.shard.interleave, max_offset)
-            self.deal(self.plan, Requests(step.kv_lens, step.query_starts, size, self.heads, *bounds, *mask), step.mode)
+            requests = Requests(step.kv_lens, step.query_starts, size, self.heads, *bounds, *mask)
+            self.deal(self.plan, requests, step.mode, step.page_table)
 
     def _check(self, step: Step) -> None:
         checks.tensor("page_table", step.page_table, ("requests", "pages"), checks.INDICES, self.device)

@@ -3,12 +3,14 @@
 import torch
 
 from mla_core import settings
-from mla_core.absorbed import families
+from mla_core.absorbed import families, sharing
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, Mode
-from mla_core.kernels.plan.balanced import MAX_TEAM, plan_balanced
+from mla_core.kernels.plan.balanced import MAX_TEAM, PlanConfig, plan_balanced
 from mla_core.kernels.plan.invariant import MAX_SPLITS, Waves, plan_invariant, splits_within
 from mla_core.kernels.plan.requests import Requests
+from mla_core.kernels.plan.sharing import Room
+from mla_core.kernels.plan.whole import plan_whole
 from mla_core.runtime import checks, devices
 from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import decode as tuning
@@ -23,6 +25,8 @@ class Planner:
     It keeps the value of `MLA_KERNELS` that it was made under, since the family decides the workers.
     """
 
+    splits = True  # Whether a block may be in several pieces.
+
     def __init__(
         self,
         spec: CacheSpec,
@@ -31,13 +35,15 @@ class Planner:
         max_tokens: int,
         device: torch.device,
         batch_invariant: bool = False,
+        share_prefixes: bool = False,
     ) -> None:
         self.spec, self.heads, self.max_requests, self.max_tokens = spec, heads, max_requests, max_tokens
         self.device, self.batch_invariant = device, batch_invariant
         self.gpu = devices.describe(device)
         self.kernels, self.uses_reference = settings.kernels(), self.gpu.uses_reference
         self.config = config = families.plan_config(spec, self.gpu, self.kernels)
-        self.partial_rows = tuning.partial_rows(config, heads, max_tokens, batch_invariant)
+        self.shares_prefixes = share_prefixes and sharing.can_share(config, heads, batch_invariant)
+        self.partial_rows = partial_rows(config, heads, max_tokens, batch_invariant, share_prefixes)
         if batch_invariant:
             self.wave_tokens = tokens = tuning.wave_tokens(heads, max_tokens)
             self._blocks = heads * tokens // config.block_rows + min(max_requests, tokens)
@@ -47,30 +53,59 @@ class Planner:
             self.plan_shape: tuple[int, ...] = (-(-max_tokens // tokens), records, RECORD.value)
             self.split_counts = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         else:
-            # A record for each worker, for each split block, and for each row block once its band is filled up.
-            records = 2 * config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
+            # A record for each split block, and for each row block once its band is filled up; and one for each worker.
+            line = config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
+            records = config.workers + line
+            if self.shares_prefixes:
+                room = sharing.divide(config, heads, max_requests, max_tokens, line)
+                self.room, records = tuple(room), room.own_records + line
+                self.groups = sharing.allocate_groups(room.sharers, device)
             self.plan_shape = (records, RECORD.value)
 
-    def deal(self, plan: torch.Tensor, requests: Requests, mode: Mode) -> None:
-        """Fills `plan`, which is int32 of `plan_shape`, in one launch and with no sync."""
+    def deal(self, plan: torch.Tensor, requests: Requests, mode: Mode, page_table: torch.Tensor) -> None:
+        """Fills `plan`, which is int32 of `plan_shape`, with no sync."""
         config = self.config
-        shared = (*requests[:-1], constants(mode), plan, constants(config))
+        arguments = (*requests[:-1], constants(mode), plan, constants(config))
         if self.batch_invariant:
             waves = Waves(self.split_counts, self.wave_tokens, plan.shape[1], self._blocks)
             grid = (len(plan), splits_within(requests.max_length))
-            launch(plan_invariant, grid, self.device, *shared, *waves, num_warps=1)
+            launch(plan_invariant, grid, self.device, *arguments, *waves, num_warps=1)
+        elif mode.sharing:
+            sharing.deal(plan, self.groups, Room(*self.room), config, requests, mode, page_table, self.spec.page_size)
         else:
             overlap = self.gpu.overlap if requests.query_starts is None else {}
-            launch(plan_balanced, (config.workers,), self.device, *shared, num_warps=tuning.PLAN_WARPS, **overlap)
+            launch(plan_balanced, (config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS, **overlap)
+
+
+class WholeLists(Planner):
+    """Deals a sparse call's lists without splitting any, which makes it batch-invariant."""
+
+    splits = False
+
+    def deal(self, plan: torch.Tensor, requests: Requests, mode: Mode, page_table: torch.Tensor) -> None:
+        lists = (requests.kv_lens, requests.size, requests.heads, requests.max_length)
+        arguments = (*lists, constants(mode), plan, constants(self.config))
+        launch(
+            plan_whole, (self.config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS, **self.gpu.overlap
+        )
+
+
+def partial_rows(config: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool, share_prefixes: bool) -> int:
+    shares = share_prefixes and sharing.can_share(config, heads, batch_invariant)
+    extra = sharing.extra_partial_rows(config, heads, max_tokens) if shares else 0
+    return tuning.partial_rows(config, heads, max_tokens, batch_invariant) + extra
 
 
 def most_tokens(heads: int) -> int:
     return min(MAX_ROWS // heads, MAX_TOKENS)
 
 
-def check_sizes(spec: CacheSpec, heads: int, max_requests: int, max_tokens: int, batch_invariant: bool) -> None:
+def check_sizes(
+    spec: CacheSpec, heads: int, max_requests: int, max_tokens: int, batch_invariant: bool, share_prefixes: bool
+) -> None:
     checks.instance("spec", spec, CacheSpec)
     checks.instance("batch_invariant", batch_invariant, bool)
+    checks.instance("share_prefixes", share_prefixes, bool)
     checks.integer("heads", heads, 1, tuning.WAVE_ROWS if batch_invariant else None)
     checks.integer("max_requests", max_requests, 1, MAX_TOKENS)
     checks.integer("max_tokens", max_tokens, 1, most_tokens(heads))

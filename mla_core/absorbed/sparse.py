@@ -12,18 +12,24 @@ import torch
 
 from mla_core.absorbed import bind
 from mla_core.absorbed.bind import Queries, Result
-from mla_core.absorbed.planner import Planner, most_tokens
+from mla_core.absorbed.planner import Planner, WholeLists, most_tokens
 from mla_core.cache.kv_cache import KVCache
+from mla_core.kernels.common.operands import Query
 from mla_core.kernels.common.pieces import Batch, Mode
 from mla_core.kernels.plan.requests import ALL, Requests
+from mla_core.merge import merge_pair
 from mla_core.reference import decode as reference
 from mla_core.runtime import checks, devices
 from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import MAX_LENGTH, Scale
 from mla_core.runtime.compile import opaque
+from mla_core.runtime.launch import allocate
 from mla_core.tuning import decode as tuning
 
 MAX_SLOTS = (1 << 31) - 1
+
+Lists = tuple[KVCache, torch.Tensor, torch.Tensor | None]
+"""A cache, each token's slots in it, and how many of those count."""
 
 
 @overload
@@ -38,6 +44,10 @@ def sparse_attention(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: Literal[False] = False,
+    w_uv: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    extra: Lists | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor: ...
 @overload
 def sparse_attention(
@@ -51,6 +61,10 @@ def sparse_attention(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: Literal[True],
+    w_uv: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    extra: Lists | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @opaque(bind.empty_result, writes=("workspace",))
 @bound
@@ -65,32 +79,87 @@ def sparse_attention(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
     return_lse: bool = False,
+    w_uv: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    extra: Lists | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
     """As `decode`, but token t attends to the slots `indices[t]`, with no mask.
 
     `indices` is `[T, K]`. An entry that is negative or past the cache's end is skipped and loads nothing; a slot that
     is listed twice counts twice. With `lengths`, `[T]`, only that many of a token's entries are read.
+
+    `extra` is `(cache, indices, lengths or None)`: more keys in the same softmax, from a cache of the same widths.
+    `sinks`, float32 `[H]`, adds to each head's softmax one logit, unscaled, that has no value. The LSE includes it.
+    With `batch_invariant`, a token's bits depend only on its own query, lists and keys.
     """
     checks.instance("cache", cache, KVCache)
     query, first = bind.check_query(q, cache, "heads", scale, q_scale), bind.parts_of(q)[0]
-    bind.check_outputs(q, cache, out, workspace)
-    (tokens, heads, _), device, slots = first.shape, cache.device, cache.capacity
+    bind.check_outputs(q, cache, w_uv, out, workspace)
+    (tokens, heads, _), device = first.shape, cache.device
     checks.integer("q's head count", heads, 1)
     checks.integer("q's token count", tokens, 0, most_tokens(heads))
-    checks.integer("the cache's slot count", slots, 0, MAX_SLOTS)
-    checks.tensor("indices", indices, (tokens, "K"), checks.INDICES, device)
-    checks.integer("the width of indices", width := indices.shape[1], 0, MAX_LENGTH)
-    if lengths is not None:
-        checks.tensor("lengths", lengths, (tokens,), checks.INDICES, device)
-        if checks.values_wanted(device):
-            checks.within("lengths", lengths, 0, width)
+    checks.instance("batch_invariant", batch_invariant, bool)
+    own = (cache, indices, lengths)
+    _check_lists(own, tokens, "the cache", "indices", "lengths")
+    if extra is not None:
+        _check_extra(extra, cache, first)
+    if sinks is not None:
+        checks.tensor("sinks", sinks, (heads,), (torch.float32,), device)
 
     if devices.uses_reference(device):
+        options = {"lengths": lengths, "sinks": sinks, "extra": extra}
+        formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, **options)  # type: ignore[arg-type]
+        return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
+    over = partial(_attend, query, first.dtype, workspace, batch_invariant)
+
+    def attend(out: torch.Tensor | None) -> Result:
+        if extra is None and sinks is None:
+            return over(own, out, return_lse)
+        # Each cache may need another kernel. A sink joins in the merge, and so only once.
         out = bind.empty_result(q, cache) if out is None else out
-        formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, lengths=lengths)
-        return bind.run_reference(formula, q, query.scale, out, return_lse)
-    shape = tuning.Shape(cache.spec, heads, first.dtype, sparse=True)
-    planner = Planner(cache.spec, heads, tokens, tokens, device)
-    batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, slots, Mode(sparse=True))
-    requests = Requests(lengths, None, tokens, heads, tokens, 1, width, ALL.value, 0, tokens)
+        other = None if extra is None else over(extra, allocate(out.shape, out.dtype, device), True)
+        merged = merge_pair(over(own, out, True), other, out, sinks)  # type: ignore[arg-type]
+        return merged if return_lse else out
+
+    return bind.run_projected(attend, q, cache, w_uv, out)
+
+
+def _attend(
+    query: Query,
+    query_dtype: torch.dtype,
+    workspace: torch.Tensor | None,
+    batch_invariant: bool,
+    lists: Lists,
+    out: torch.Tensor | None,
+    return_lse: bool,
+) -> Result:
+    (cache, indices, lengths), (tokens, heads, _) = lists, query.latent.base.shape
+    shape = tuning.Shape(cache.spec, heads, query_dtype, sparse=True)
+    planner = (WholeLists if batch_invariant else Planner)(cache.spec, heads, tokens, tokens, cache.device)
+    batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, cache.capacity, Mode(sparse=True))
+    requests = Requests(lengths, None, tokens, heads, tokens, 1, indices.shape[1], ALL.value, 0, tokens)
     return bind.run_kernels(shape, query, cache, planner, batch, out, workspace, return_lse, unplanned=requests)
+
+
+def _check_lists(lists: Lists, tokens: int, *names: str) -> None:
+    (cache, indices, lengths), device = lists, lists[0].device
+    checks.integer(f"{names[0]}'s slot count", cache.capacity, 0, MAX_SLOTS)
+    checks.tensor(names[1], indices, (tokens, "K"), checks.INDICES, device)
+    checks.integer(f"the width of {names[1]}", width := indices.shape[1], 0, MAX_LENGTH)
+    if lengths is not None:
+        checks.tensor(names[2], lengths, (tokens,), checks.INDICES, device)
+        if checks.values_wanted(device):
+            checks.within(names[2], lengths, 0, width)
+
+
+def _check_extra(extra: Lists, cache: KVCache, q: torch.Tensor) -> None:
+    if not isinstance(extra, tuple | list) or len(extra) != 3:
+        raise TypeError(f"extra must be (cache, indices, lengths or None); got {type(extra).__name__}")
+    checks.instance("extra[0]", other := extra[0], KVCache)
+    got, wanted = (f"{c.spec.latent_dim} + {c.spec.rope_dim} wide, on {c.device}" for c in (other, cache))
+    if got != wanted:
+        raise ValueError(f"extra[0] is {got}; it must be {wanted}, as cache is")
+    if q.dtype not in tuning.query_dtypes(other.spec, devices.describe(cache.device)):
+        raise TypeError(f"extra[0] holds {other.spec.dtype}, and so takes no q of {q.dtype}")
+    _check_lists(extra, len(q), "extra[0]", "extra[1]", "extra[2]")

@@ -5,17 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+import triton
 
 from mla_core.cache.kv_cache import KVCache, check_keys, launch_store
-from mla_core.kernels.cache.store import Queries, Rotation
+from mla_core.kernels.cache.absorb import absorb_kernel
+from mla_core.kernels.cache.store import NewKeys, Queries, Rotation
+from mla_core.kernels.common.projection import Matrices, programs
 from mla_core.kernels.common.rows import rows_of
 from mla_core.reference import update as reference
+from mla_core.reference.projection import per_head
 from mla_core.runtime import checks, devices
 from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
 from mla_core.runtime.composite import Composite
-from mla_core.runtime.launch import UNSCALED, allocate, constants
+from mla_core.runtime.launch import UNSCALED, allocate, constants, launch
+from mla_core.tuning import copying
+from mla_core.tuning.projection import MAX_WIDTH, projection_config
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +64,7 @@ def update_cache(
     q_factor: torch.Tensor | None = None,
     skip_slot: int | None = None,
     out: torch.Tensor | None = None,
+    w_uk: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Stores the tokens' keys and returns their queries, `[T, H, R + E]`, with both rope parts rotated. One launch.
 
@@ -66,13 +73,22 @@ def update_cache(
 
     `q_factor`, `[T]`, multiplies each token's query. With `q_scale` the result is FP8 and holds `query / q_scale`;
     without, it has the dtype of `out`, or else of `q_latent`.
+
+    With `w_uk`, `[H, N, R]`, the query's first part is `[T, H, N]`, and the same launch absorbs each head's matrix.
     """
     checks.instance("cache", cache, KVCache)
     spec, device = cache.spec, cache.device
     skip_slot = check_keys(cache, slots, latent, k_rope, skip_slot)
     tokens = latent.shape[0]
-    checks.tensor("q_latent", q_latent, (tokens, "heads", spec.latent_dim), checks.FLOATS, device)
-    heads = q_latent.shape[1]
+    checks.tensor(
+        "q_latent", q_latent, (tokens, "heads", spec.latent_dim if w_uk is None else "N"), checks.FLOATS, device
+    )
+    _, heads, depth = q_latent.shape
+    if w_uk is not None:
+        checks.dtype("q_latent's dtype, with w_uk,", q_latent.dtype, checks.FLOATS[: 3 if device.type == "cpu" else 2])
+        checks.integer("q_latent's head count, with w_uk,", heads, 1)
+        checks.integer("q_latent's width, with w_uk,", depth, 1, MAX_WIDTH)
+        checks.strided("w_uk", w_uk, (heads, depth, spec.latent_dim), (q_latent.dtype,), device)
     checks.tensor("q_rope", q_rope, (tokens, heads, spec.rope_dim), checks.FLOATS, device)
     rotation = _rotation(cache, rotary, positions, tokens)
     if q_scale is not None:
@@ -90,10 +106,14 @@ def update_cache(
         rotary = positions = None
     if devices.uses_reference(device):
         reference.store(cache, slots, latent, k_rope, rotary, positions, skip_slot)
+        q_latent = q_latent if w_uk is None else per_head(q_latent, w_uk)
         q_latent, q_rope = (reference.nan_where_lost(part, cache, slots, skip_slot) for part in (q_latent, q_rope))
         return out.copy_(reference.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
     scale = UNSCALED if q_scale is None else q_scale
     queries = Queries(rows_of(q_latent), rows_of(q_rope), rows_of(out), scale)
+    if w_uk is not None:
+        _launch_absorb(cache, slots, latent, k_rope, skip_slot, queries, w_uk, rotation, positions, q_factor)
+        return out
     launch_store(
         cache,
         slots,
@@ -154,6 +174,36 @@ def update_cache_(
             rotation=rotation,
             positions=positions if rotation else None,
         )
+
+
+def _launch_absorb(
+    cache: KVCache,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    k_rope: torch.Tensor,
+    skip_slot: int,
+    queries: Queries,
+    w_uk: torch.Tensor,
+    rotation: Rotation | None,
+    positions: torch.Tensor | None,
+    q_factor: torch.Tensor | None,
+) -> None:
+    spec, gpu, tokens, (heads, depth, width) = cache.spec, devices.describe(cache.device), len(latent), w_uk.shape
+    if not tokens:
+        return
+    config, tiles = projection_config(heads, depth, width, gpu), copying.store(spec, in_place=spec.rope_dim > 0)
+    absorbers, rotators = programs(config, tokens), triton.cdiv(tokens * heads, tiles.rows) if spec.rope_dim else 0
+    operands = (
+        cache.pool,
+        NewKeys(rows_of(latent), rows_of(k_rope)),
+        queries,
+        Matrices(w_uk, *w_uk.stride()),
+        rotation,
+    )
+    sizes = (tokens, len(slots), skip_slot, cache.capacity, len(rotation.cos_sin.base) if rotation else 0, absorbers)
+    arguments = (*operands, slots, positions, q_factor, *sizes, constants(config), tiles.keys, tiles.rows)
+    grid = (absorbers + triton.cdiv(tokens, tiles.keys) + rotators,)
+    launch(absorb_kernel, grid, cache.device, *arguments, num_warps=tiles.warps, num_stages=1, **gpu.overlap)
 
 
 def _rotation(cache: KVCache, rotary: Rotary | None, positions: torch.Tensor | None, tokens: int) -> Rotation | None:

@@ -49,22 +49,38 @@ def decode(
 
 @as_a_kernel()
 def sparse_attention(
-    q: torch.Tensor, cache: Pages, indices: torch.Tensor, *, scale: float, lengths: torch.Tensor | None = None
+    q: torch.Tensor,
+    cache: Pages,
+    indices: torch.Tensor,
+    *,
+    scale: float,
+    lengths: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    extra: tuple[Pages, torch.Tensor, torch.Tensor | None] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `decode`, but each token over the slots of its own list."""
+    """As `decode`, but each token over the slots of its own lists. A sink is one more logit, which has no value."""
     out, lse = _nothing_seen(q, cache)
-    for token, slots in enumerate(indices):
-        length = len(slots) if lengths is None else int(lengths[token])
-        if not 0 <= length <= len(slots):
+    for token in range(len(q)):
+        listed = [_listed(token, *lists) for lists in ((cache, indices, lengths), extra) if lists is not None]
+        if any(keys is None for keys in listed):
             out[token] = lse[token] = torch.nan
             continue
-        slots = slots[:length].long()
-        slots = slots[(slots >= 0) & (slots < capacity(cache))]
-        seen = torch.ones(1, len(slots), dtype=torch.bool, device=q.device)
-        out[token : token + 1], lse[token : token + 1] = _attend(
-            q[token : token + 1].float(), cache, slots, seen, scale
-        )
+        keys = torch.cat([keys for keys in listed if keys is not None])
+        logits = q[token].float() @ keys.T * scale
+        if sinks is not None:
+            logits = torch.cat([logits, sinks[:, None]], 1)
+        probs, lse[token] = softmax(logits, logits != -torch.inf)
+        out[token] = probs[:, : len(keys)] @ keys[:, : cache.spec.value_width]
     return out, lse
+
+
+def _listed(token: int, cache: Pages, indices: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor | None:
+    """The keys of a token's list; None if its length is out of range."""
+    length = indices.shape[1] if lengths is None else int(lengths[token])
+    if not 0 <= length <= indices.shape[1]:
+        return None
+    slots = indices[token, :length].long()
+    return torch.cat(read(cache, slots[(slots >= 0) & (slots < capacity(cache))]), 1)
 
 
 def _nothing_seen(q: torch.Tensor, cache: Pages) -> tuple[torch.Tensor, torch.Tensor]:

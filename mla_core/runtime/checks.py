@@ -25,7 +25,21 @@ def tensor(
     dtypes: Collection[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """Checks a tensor's dtype, device and shape, and that its last stride is 1. A size such as "tokens" is free."""
+    """As `strided`, and the last stride must be 1."""
+    strided(name, value, shape, dtypes, device)
+    assert isinstance(value, torch.Tensor)
+    if value.stride()[-1] != 1 and value.shape[-1] > 1 and value.numel():
+        raise ValueError(f"{name} has strides {value.stride()}; its last stride must be 1")
+
+
+def strided(
+    name: str,
+    value: object,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Checks a tensor's dtype, device and shape. A size such as "tokens" is free."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -35,8 +49,6 @@ def tensor(
     sizes = value.shape
     if sizes != shape and not _fits(sizes, shape):
         raise ValueError(f"{name} has shape {list(sizes)}; it must be [{', '.join(map(str, shape))}]")
-    if value.stride()[-1] != 1 and sizes[-1] > 1 and value.numel():
-        raise ValueError(f"{name} has strides {value.stride()}; its last stride must be 1")
 
 
 def writable(name: str, tensor: torch.Tensor) -> None:

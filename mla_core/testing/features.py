@@ -76,6 +76,19 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.sparse, spec=PACKED, query_dtype=BF16),
         partial(trials.sparse, spec=PACKED, query_dtype=BF16, rows=16),
     ],
+    "sparse-options": [
+        partial(trials.sparse_options, spec=PLAIN, other=PACKED, rows=16),
+        partial(trials.sparse_options, spec=QUANTISED, other=CacheSpec(2), query_dtype=BF16),
+    ],
+    "shared-prefixes": [
+        partial(trials.sharing, spec=PLAIN),
+        partial(trials.sharing, spec=CacheSpec(1, dtype=FP8), tree=True),
+        partial(trials.sharing, spec=SHUFFLED_FP8, query_dtype=BF16),
+    ],
+    "projections": [
+        partial(trials.projections, spec=PLAIN, heads=16, nope=128, value=128),
+        partial(trials.projections, spec=QUANTISED, heads=40, nope=192, value=256),
+    ],
     "sinks": [
         partial(trials.sink, spec=CacheSpec(dtype=FP16)),
         partial(trials.sink, spec=QUANTISED, query_dtype=BF16, rows=16),
@@ -92,7 +105,11 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.prefill, widths=(64, 32, 64)),
     ],
     "extend": [partial(trials.extend, spec=PLAIN, heads=2), partial(trials.extend, spec=SHUFFLED_FP8, heads=12)],
-    "graphs": [partial(trials.graph, spec=PLAIN, rows=16), partial(trials.graph, spec=PLAIN)],
+    "graphs": [
+        partial(trials.graph, spec=PLAIN, rows=16),
+        partial(trials.graph, spec=PLAIN),
+        partial(trials.sharing, spec=PLAIN, replay=True),
+    ],
     "update": [
         partial(trials.update, spec=QUANTISED, heads=12, style="gptj"),
         partial(trials.update, spec=CacheSpec(7, 256, 32, layout="segmented"), heads=5, style="neox"),

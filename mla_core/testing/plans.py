@@ -3,14 +3,19 @@
 import torch
 
 from mla_core.absorbed.plan import Step
-from mla_core.kernels.common.pieces import SPLIT_RECORD, FixedSplit, Piece, SplitBlock, Worker
+from mla_core.kernels.common.pieces import SPLIT_RECORD, FixedSplit, Piece, Sharing, SplitBlock, Worker
 
 
 def read_pieces(step: Step) -> list[list[Piece]]:
     """Each worker's pieces, in its order."""
     records = step.builder.plan.tolist()
-    workers = [Worker(*record[:4]) for record in records[: step.builder.config.workers]]
-    return [[Piece(*record[:8]) for record in records[worker.first : worker.last]] for worker in workers]
+
+    def pieces_of(worker: list[int]) -> list[Piece]:
+        first, last, *_ = Worker(*worker[:4])
+        turn, jump, _ = Sharing(*worker[9:12]) if step.mode.sharing else (last, 0, 0)
+        return [Piece(*record[:8]) for record in records[first:turn] + records[turn + jump : last + jump]]
+
+    return list(map(pieces_of, records[: step.builder.config.workers]))
 
 
 def read_fixed_splits(step: Step) -> list[list[list[Piece]]]:

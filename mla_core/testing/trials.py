@@ -15,12 +15,15 @@ from mla_core.reference import merge as merge_reference
 from mla_core.reference import page_table as page_table_reference
 from mla_core.reference import tree_mask as tree_mask_reference
 from mla_core.reference import update as update_reference
+from mla_core.reference.projection import per_head
 from mla_core.runtime import devices
 from mla_core.testing.cases import BOUND, QUERY_SCALE, DecodeCase, SparseCase
 from mla_core.testing.expanded import ExtendCase, PrefillCase
 from mla_core.testing.measures import relative_error, same_bits
 from mla_core.testing.numerics import NUMERICS
 from mla_core.testing.pools import junk_cache, same_bytes
+from mla_core.testing.sharing import SharingCase, random_forks
+from mla_core.testing.sparse import TwoCacheCase
 
 HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128)
 SLOTS, POSITIONS = 256, 50
@@ -164,6 +167,53 @@ def sparse(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, **options: Any) -
     options |= {"context": 1 + draw.length(4000), "holes": draw.choice((0, 0.1, 0.9))}
     case = SparseCase(spec, heads, tokens, topk, draw.device, **draw.values, **options)
     case.verify(*case.attend())
+
+
+def sparse_options(draw: Draw, *, spec: mla.CacheSpec, other: mla.CacheSpec, rows: int = 64, **options: Any) -> None:
+    """Two caches and sinks; and batch-invariant, the last token alone has the same bits."""
+    heads, tokens = draw.shape(rows, 1)[0], draw.choice((2, 3, 7))
+    topks = max(draw.length(200), 1), max(draw.length(2048), 1)
+    case = TwoCacheCase(spec, other, heads, tokens, topks, draw.device, ragged=True, **draw.values, **options)
+    case.verify(*case.attend())
+    out, lse = case.attend(batch_invariant=True)
+    case.verify(out, lse)
+    assert case.lengths is not None and case.extra[2] is not None
+    last = {"q": case.q[-1:], "indices": case.indices[-1:], "lengths": case.lengths[-1:]}
+    extra = case.extra[0], case.extra[1][-1:], case.extra[2][-1:]
+    alone, _ = case.attend(**last, extra=extra, out=None, batch_invariant=True)
+    assert same_bits(alone, out[-1:]), "a token alone has other bits"
+
+
+def sharing(draw: Draw, *, spec: mla.CacheSpec, replay: bool = False, **options: Any) -> None:
+    """A random tree of shared pages. With `replay`, a graph then follows groups that shorter lengths break up."""
+    heads, longest = draw.shape(draw.choice((16, 16, 32)), 8)
+    query_lens = [draw.randint(0, longest) for _ in range(draw.choice((2, 9, 40)) if draw.device.type == "cuda" else 3)]
+    room = [longest + (draw.randint(2000, 8000) if draw.device.type == "cuda" else 400) for _ in query_lens]
+    case = SharingCase(spec, heads, room, query_lens, draw.device, random_forks(draw, room), **draw.values, **options)
+    case.verify(*case.decode())
+    if replay:
+        captured, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(draw.device)
+        with torch.cuda.device(draw.device), torch.cuda.graph(captured, stream=stream):
+            replayed = case.decode()
+        for lengths in ([draw.choice((length, draw.randint(longest, length))) for length in room], room):
+            case.kv_lens.copy_(draw.integers(lengths))
+            captured.replay()
+            case.verify(*replayed)
+
+
+def projections(draw: Draw, *, spec: mla.CacheSpec, heads: int, nope: int, value: int) -> None:
+    """From the unabsorbed query to each head's values, with the weights as views of one `kv_b_proj`."""
+    w_uk, w_uv = (draw.normal(heads, nope + value, spec.latent_dim) / nope**0.5).split([nope, value], 1)
+    requests = 1 + draw.length(300 if draw.device.type == "cuda" else 2, 32)
+    kv_lens = [draw.length(500) for _ in range(requests)]
+    case = DecodeCase(spec, heads, kv_lens, 1, draw.device, query_dtype=torch.bfloat16, seed=draw.number)
+    q_nope, q_rope = draw.normal(requests, heads, nope + spec.rope_dim).split([nope, spec.rope_dim], -1)
+    keys = draw.normal(requests, spec.width).split([spec.latent_dim, spec.rope_dim], 1)
+    mla.update_cache(case.cache, draw.integers([-1] * requests), *keys, q_nope, q_rope, w_uk=w_uk, out=case.q)
+    error = relative_error(case.q, torch.cat([per_head(q_nope, w_uk), q_rope.float()], -1))
+    assert error <= BOUND / 2, f"the absorbed query has a relative error of {error:.5f}"
+    error = relative_error(case.decode(w_uv=w_uv.mT, out=None)[0], per_head(case.decode()[0], w_uv.mT))
+    assert error <= BOUND / 2, f"the projection has a relative error of {error:.5f}"
 
 
 def prefill(draw: Draw, **options: Any) -> None:

@@ -69,11 +69,9 @@ def test_info_answers_for_each_mode(run, options):
     assert status == 0 and "portable kernels" in out and out != run("info", "--gpu", "a100")[1]
 
 
-def test_sparse_attention_has_no_invariant_mode(run):
+def test_sparse_attention_keeps_its_kernel_under_batch_invariance(run):
     sparse = "info", "--gpu", "h100", "--shape", "16", "--sparse"
-    assert "16 rows" in run(*sparse)[1]
-    status, out, err = run(*sparse, "--batch-invariant")
-    assert (status, out) == (1, "") and "sparse attention is not batch-invariant" in err
+    assert "16 rows" in run(*sparse)[1] and "16 rows" in run(*sparse, "--batch-invariant")[1]
 
 
 def test_check_passes(run, device):

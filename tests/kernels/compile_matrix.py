@@ -42,8 +42,8 @@ class Decode(NamedTuple):
         return f"{self.arch}-{name_of(self.spec)}-{NAMES[self.query_dtype]}-{self.heads}-{self.variant}"
 
     def shape(self):
-        modes = self.variant == "sparse", self.variant == "invariant"
-        return decode_tuning.Shape(self.spec, self.heads, self.query_dtype, *modes)
+        modes = "sparse" in self.variant, self.variant == "invariant"
+        return decode_tuning.Shape(self.spec, 64 if "sharing" in self.variant else self.heads, self.query_dtype, *modes)
 
     def choose(self, shape):
         """As outside the interpreter, which is on in this process."""
@@ -126,6 +126,11 @@ OTHER_DECODES = [
     Decode("gfx942", CacheSpec(dtype=FP8), BF16, 128, "invariant"),
     Decode("gfx950", PACKED, BF16, 16, "tree"),
     *(Decode(arch, CacheSpec(), FP8, 64) for arch in ("sm80", "sm89")),
+    # Options that choose no config of their own.
+    Decode("sm90", CacheSpec(), BF16, 16, "sharing"),
+    Decode("sm90", CacheSpec(dtype=FP8), BF16, 16, "sharing-tree"),
+    Decode("gfx942", CacheSpec(), BF16, 8, "sharing"),
+    Decode("sm89", CacheSpec(), BF16, 16, "sparse-options"),
 ]
 USUAL_PREFILLS = [Prefill("sm90", 128, 64, 128), Prefill("sm90", 192, 64, 256)]
 OTHER_PREFILLS = [

@@ -21,6 +21,7 @@ import triton
 
 import mla_core as mla
 from mla_core import CacheSpec
+from mla_core.absorbed import projection
 from mla_core.testing import offline
 from tests.kernels import compile_matrix as matrix
 from tests.kernels.compile_matrix import BF16
@@ -82,6 +83,11 @@ def test_the_ops_that_move_rows(call, compiled):
     assert kernels["read_kernel"].has_fp8_type == (call.spec.is_fp8 and call.arch in ("sm89", "sm90", "sm100", "sm120"))
 
 
+@each([], list(offline.GPUS))
+def test_the_projections(call, compiled):
+    assert compiled(call, project).keys() == {"absorb_kernel", "project_values"}
+
+
 def test_the_fp8_of_gfx942_is_refused():
     with pytest.raises(TypeError, match=r"dtype is torch\.float8_e4m3fnuz; it must be one of"):
         CacheSpec(dtype=torch.float8_e4m3fnuz)
@@ -138,13 +144,17 @@ def decode(size, spec, query_dtype, heads, variant):
     integers = functools.partial(sliced, dtype=torch.int32)
     q = tuple(head_major(size, heads, width, query_dtype) for width in (spec.latent_dim, spec.rope_dim))
     cache, out = mla.KVCache.allocate(spec, size, "cpu", torch.ones(1)), sliced(size, heads, spec.latent_dim)
-    if variant == "sparse":
-        mla.sparse_attention(
-            q, cache, integers(size, size), scale=1.0, lengths=integers(size), out=out, return_lse=True
-        )
+    if "sparse" in variant:
+        options = {"lengths": integers(size), "out": out, "return_lse": True}
+        if variant == "sparse-options":
+            extra, sinks = (cache, integers(size, 2 * size), integers(size)), sliced(heads, dtype=torch.float32)
+            options |= {"extra": extra, "sinks": sinks, "batch_invariant": True}
+        mla.sparse_attention(q, cache, integers(size, size), scale=1.0, **options)
         return
     options = {"tree": {"tree_mask": sliced(size, dtype=torch.int64)}, "shard": {"shard": mla.Shard(1, 3, 2)}}
-    builder = mla.MetadataBuilder(spec, heads, max(LATER), max(LATER), "cpu", batch_invariant=variant == "invariant")
+    options["sharing-tree"] = options["tree"]
+    modes = {"batch_invariant": variant == "invariant", "share_prefixes": "sharing" in variant}
+    builder = mla.MetadataBuilder(spec, heads, max(LATER), max(LATER), "cpu", **modes)
     step = builder.build(integers(size, size), integers(size), integers(size + 1), 1, **options.get(variant, {}))
     mla.decode(q, cache, step, scale=1.0, out=out, return_lse=True)
 
@@ -177,6 +187,17 @@ def move_rows(size, spec, heads=6):
     mla.merge([q_latent, sliced(size, heads, spec.latent_dim)], lses)
     mla.page_table_from_slots(sliced(2, 64 * size + size % 2, dtype=torch.int32), slots, slots, 64)
     mla.pack_tree_mask(sliced(size, min(size, 64), dtype=torch.bool))
+
+
+def project(size, heads=64, nope=384, value=256):
+    """The widest heads take the most shared memory."""
+    cache, slots = mla.KVCache.allocate(CacheSpec(), 2, "cpu"), sliced(size, dtype=torch.int64)
+    w_uk, w_uv = sliced(heads, nope + value, 512).split([nope, value], 1)
+    parts = sliced(size, 512), sliced(size, 64), *sliced(size, heads, nope + 64).split([nope, 64], -1)
+    mla.update_cache(
+        cache, slots, *parts, rotary=mla.Rotary(torch.zeros(4, 64)), positions=slots, q_scale=0.5, w_uk=w_uk
+    )
+    projection.project(sliced(size, heads, 512), w_uv.mT, sliced(size, heads, value))
 
 
 def compile_kernels(arch, call, *case):

@@ -20,7 +20,7 @@ WEIGHTS = {
     "kv_b_proj": (HEADS * 128, 512), "o_proj": (32, HEADS * 64),
 }  # fmt: skip
 
-# A bare name stands for the scene's object of that name.
+# A bare name stands for the scene's object of that name. After a comma, a key names another way to make the call.
 CALLS = {
     "CacheSpec": "page_size latent_dim rope_dim dtype layout format",
     "KVCache": "spec storage scale=cache_scale",
@@ -31,14 +31,18 @@ CALLS = {
     "Rotary": "cos_sin style",
     "update_cache": "cache slots latent k_rope q_latent q_rope rotary positions q_factor skip_slot out=absorbed",
     "update_cache_": "cache slots latent k_rope q_rope rotary positions skip_slot",
+    "update_cache, absorbing": "cache slots latent k_rope q_latent=q_nope q_rope rotary positions out=absorbed w_uk",
     "Shard": "rank world interleave",
-    "MetadataBuilder": "spec heads max_requests max_tokens device batch_invariant",
+    "MetadataBuilder": "spec heads max_requests max_tokens device batch_invariant share_prefixes",
     "MetadataBuilder.build": "self=builder page_table kv_lens query_starts max_query_len causal tree_mask shard",
+    "MetadataBuilder.build, sharing": "self=sharing_builder page_table kv_lens query_starts max_query_len",
     "page_table_from_slots": "slot_table rows kv_lens page_size",
     "pack_tree_mask": "mask",
     "decode": "q=absorbed cache step scale out=means workspace return_lse",
     "sparse_attention": "q=absorbed cache indices scale lengths out=means workspace return_lse",
-    "workspace_bytes": "spec heads max_requests max_tokens device batch_invariant",
+    "decode, projecting": "q=absorbed cache step scale out return_lse w_uv",
+    "sparse_attention, in two caches": "q=absorbed cache indices scale out workspace w_uv sinks extra batch_invariant",
+    "workspace_bytes": "spec heads max_requests max_tokens device batch_invariant share_prefixes",
     "merge": "outs lses out",
     "prefill": "q k v query_starts key_starts scale max_query_len causal out return_lse",
     "ExtendPlan": "spec page_table query_lens prefix_lens heads chunk_tokens",
@@ -52,8 +56,12 @@ CALLS = {
 }
 
 
+def base_name(name):
+    return name.partition(",")[0]
+
+
 def public(name):
-    return functools.reduce(getattr, name.split("."), mla)
+    return functools.reduce(getattr, base_name(name).split("."), mla)
 
 
 def public_names():
@@ -99,6 +107,8 @@ def make_scene(device, shorter=0):
     s.shard, s.tree_mask = mla.Shard(s.rank, s.world, s.interleave), integers(1, 2, 1, 3, 5).long()
     s.indices, s.lengths = integers(*[[7, -1, 300, 64]] * tokens), integers(4, 0, 3, 1, 4)[:tokens]
     s.builder = mla.MetadataBuilder(SPEC, HEADS, s.max_requests, s.max_tokens, device)
+    s.share_prefixes = True
+    s.sharing_builder = mla.MetadataBuilder(SPEC, HEADS, s.max_requests, s.max_tokens, device, share_prefixes=True)
     s.step = s.builder.build(s.page_table, s.kv_lens, s.query_starts, s.max_query_len)
     s.workspace = torch.zeros(mla.workspace_bytes(SPEC, HEADS, 2, TOKENS, device), dtype=torch.uint8, device=device)
     s.plan = mla.ExtendPlan(SPEC, s.page_table, s.query_lens, s.prefix_lens, heads=HEADS, chunk_tokens=s.chunk_tokens)
@@ -119,6 +129,9 @@ def make_scene(device, shorter=0):
     s.layer = mla.MLAAttention(CONFIG, s.tensors, device=device)
     weight = s.tensors["kv_b_proj.weight"]
     s.up_project = lambda latent: (latent @ weight.T).unflatten(1, (HEADS, 128)).split(64, -1)
+    s.q_nope, s.w_uk, s.w_uv = normal(tokens, HEADS, 64), normal(HEADS, 64, 512) / 8, normal(HEADS, 512, 64) / 8
+    s.sinks = normal(HEADS, dtype=torch.float32)
+    s.extra = mla.KVCache(mla.CacheSpec(2), normal(4, 2, 576)), integers(*[[5, 0]] * tokens), s.lengths.clamp(max=2)
     return s
 
 
@@ -131,4 +144,6 @@ def tensors_in(value):
 def bytes_of(scene, workspace=False):
     """A copy of all that a call could have changed."""
     held = [value for name, value in vars(scene).items() if workspace or name != "workspace"]
-    return torch.cat([all_bytes(tensor) for tensor in tensors_in([*held, scene.builder.plan])])
+    return torch.cat(
+        [all_bytes(tensor) for tensor in tensors_in([*held, scene.builder.plan, scene.sharing_builder.plan])]
+    )

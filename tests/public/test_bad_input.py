@@ -18,6 +18,7 @@ from tests.public.calls import (
     SPEC,
     TOKENS,
     arguments_of,
+    base_name,
     bytes_of,
     make_scene,
     public,
@@ -29,9 +30,9 @@ LEGAL = {
     "*": {"skip_slot: negative", "page_table: 1", "cos_sin: 0", "storage: 0", "slot_table: 0", "slot_table: 1",
           "scale: dimensions", "scale: strides", "workspace: dtype", "workspace: dimensions", "workspace: 0",
           "lses[0]: strides", "lses[1]: strides", "prefix: text", "prefix: another kind",
-          "return_lse: type", "return_lse: text"},
+          "return_lse: type", "return_lse: text", "w_uk: strides", "w_uv: strides"},
     "MetadataBuilder.build": {"tree_mask: 0"},
-    "sparse_attention": {"indices: 1"},
+    "sparse_attention": {"indices: 1", "extra[1]: 1"},
     "Rotary": {"cos_sin: device", "cos_sin: host"},
     "ExtendPlan": {"page_table: host"},
     "update_cache_": {"q_rope: 1"},
@@ -42,7 +43,7 @@ WRITTEN = {"*": {"out"}, "update_cache_": {"k_rope", "q_rope"}}
 
 
 def for_call(table, name):
-    return table["*"] | table.get(name, set())
+    return table["*"] | table.get(base_name(name), set())
 
 
 def spoiled(value, written):
@@ -84,7 +85,7 @@ def spoiled_calls(name, arguments):
 
 
 def test_every_public_name_has_a_call():
-    assert sorted(CALLS) == sorted(public_names())
+    assert set(map(base_name, CALLS)) == set(public_names())
 
 
 @pytest.fixture(params=[False, True], ids=["at first", "after a good call"])
@@ -176,7 +177,6 @@ MISMATCHES = [
         lambda s: {"builder": mla.MetadataBuilder(SPEC, 4, 2, TOKENS, s.device)},
         "builder has heads",
     ),
-    ("choose_decode", lambda s: {"sparse": True, "batch_invariant": True}, "sparse attention is not batch-invariant"),
     ("MetadataBuilder.build", lambda s: {"causal": False}, "tree_mask is given with causal=False"),
     ("extend", lambda s: {"up_project": lambda latent: latent}, "up_project"),
     ("extend", lambda s: {"up_project": lambda x: s.up_project(x[1:])}, "up_project's k_nope has shape"),

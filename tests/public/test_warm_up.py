@@ -88,7 +88,7 @@ def test_a_sparse_layer_gets_its_kernels_and_no_others(spec, heads, q_scale, len
         (False, {"sparse": "yes"}, "sparse"),
         (False, {"length_dtype": None}, "length_dtype"),
         (False, {"sparse": True, "rotary": mla.Rotary(torch.zeros(16, 64)), "causal": False}, "out rotary, causal"),
-        (True, {"sparse": True}, "builder has batch_invariant=True"),
+        (True, {"sparse": True, "w_uk": torch.zeros(4, 16, 512)}, "leave out w_uk"),
     ],
 )
 def test_sparse_and_dense_options_do_not_mix(batch_invariant, options, message, device):

@@ -23,6 +23,7 @@ from tests.public.calls import arguments_of, bytes_of, make_scene, public, tenso
 BOUND = [
     "KVCache.write", "KVCache.read", "KVCache.copy", "update_cache", "update_cache_", "MetadataBuilder.build",
     "page_table_from_slots", "pack_tree_mask", "decode", "sparse_attention", "merge", "prefill",
+    "update_cache, absorbing", "MetadataBuilder.build, sharing", "sparse_attention, in two caches",
 ]  # fmt: skip
 OPTIONAL = {"out", "workspace"}
 

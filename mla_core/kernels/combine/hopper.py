@@ -12,9 +12,15 @@ from mla_core.kernels.common.pieces import Batch
 
 @gluon.jit(do_not_specialize=Batch._fields)
 def hopper_combine(
-    plan: gl.tensor, heads: gl.tensor, total_rows: gl.tensor, out: Output, scale: gl.tensor, config: CombineConfig
+    plan: gl.tensor,
+    heads: gl.tensor,
+    total_rows: gl.tensor,
+    out: Output,
+    scale: gl.tensor,
+    config: CombineConfig,
+    SHARING: gl.constexpr,
 ) -> None:
-    combine(plan, heads, total_rows, out, scale, config, _indices)
+    combine(plan, heads, total_rows, out, scale, config, _indices, SHARING)
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from mla_core.kernels.common.rows import Rows, row_start
 # on whatever is inside a tuple, which is why these are spelled out, and why a launch takes only two parts.
 @triton.jit(
     do_not_specialize=["a_token_stride", "a_head_stride", "b_token_stride", "b_head_stride", "tokens"],
-    do_not_specialize_on_alignment=["a_lse", "b_lse"],
+    do_not_specialize_on_alignment=["a_lse", "b_lse", "sinks"],
 )
 def merge_pair_kernel(
     a: Rows,
@@ -27,6 +27,7 @@ def merge_pair_kernel(
     b_head_stride: tl.tensor,
     out: Rows,
     out_lse: tl.tensor,
+    sinks: tl.tensor | None,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -44,6 +45,9 @@ def merge_pair_kernel(
     else:
         lse_b = _load_lse(b_lse + token * b_token_stride + head * b_head_stride, live)
     share_a, share_b, lse = softmax.of_pair(lse_a, lse_b)
+    if sinks is not None:
+        kept, _, lse = softmax.of_pair(lse, tl.load(sinks + head))
+        share_a, share_b = share_a * kept, share_b * kept
     tl.store(out_lse + row, lse, live)
 
     for first in range(0, WIDTH, COLUMNS):

@@ -12,9 +12,15 @@ from mla_core.kernels.common.pieces import Batch
 
 @triton.jit(do_not_specialize=Batch._fields)
 def portable_combine(
-    plan: tl.tensor, heads: tl.tensor, total_rows: tl.tensor, out: Output, scale: tl.tensor, config: CombineConfig
+    plan: tl.tensor,
+    heads: tl.tensor,
+    total_rows: tl.tensor,
+    out: Output,
+    scale: tl.tensor,
+    config: CombineConfig,
+    SHARING: tl.constexpr,
 ) -> None:
-    combine(plan, heads, total_rows, out, scale, config, _indices)
+    combine(plan, heads, total_rows, out, scale, config, _indices, SHARING)
 
 
 @triton.jit

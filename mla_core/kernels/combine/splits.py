@@ -2,6 +2,7 @@
 
 A block in n pieces is merged by n - 1 groups of programs, so each program reads as much as any other, in one round
 trip, whether it merges many rows of 2 pieces or a few columns of 132. Its tile is [vectors, pieces, 8 columns].
+A row that shares a prefix has the partials of two blocks, and is merged by itself.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from mla_core.kernels.common.numerics import scalar
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.pieces import SplitBlock, Worker
+from mla_core.kernels.common.shared_rows import read_shared_row
 
 VECTOR = tl.constexpr(8)
 
@@ -46,6 +48,7 @@ def combine(
     scale: tl.tensor,
     config: CombineConfig,
     make_indices: tl.constexpr,
+    SHARING: tl.constexpr,
 ) -> None:
     """The grid is workers by as many programs as load two blocks between them.
 
@@ -59,6 +62,9 @@ def combine(
     for level in tl.static_range(config.levels):
         if (block.pieces > 1 << level) & (block.pieces <= 2 << level):
             _merge(heads, out, scale, block, make_indices(config.vectors >> level + 1, 2 << level), config.block_rows)
+    if SHARING:
+        VECTORS: tl.constexpr = min(out.width // VECTOR, 32)
+        _merge_shared(plan, heads, total_rows, out, scale, make_indices(VECTORS, 8), config.block_rows)
     _clear_padding(heads, total_rows, out, worker, make_indices(out.width // VECTOR, 1))
     # Programs with nothing to do leave early and make room. One stays: this kernel must not end before the last.
     if tl.program_id(0) + tl.program_id(1) == 0:
@@ -74,7 +80,7 @@ def _merge(
     if first < block.rows * PER_ROW:
         vector = first + index.vector
         row, start = (vector.to(tl.uint32) // PER_ROW).to(tl.int32), (vector & PER_ROW - 1) * VECTOR
-        partial, live = pieces.nth_partial(block, index.piece, BLOCK_ROWS) + row, row < block.rows
+        partial, live = pieces.nth_partial(block.first_partial, index.piece, BLOCK_ROWS) + row, row < block.rows
         present, column = live & (index.piece < block.pieces), start[:, :, None] + index.column
         await_previous_kernel()
         lses = tl.load(operands.partial_lse(out, partial), present, float("-inf"))
@@ -85,6 +91,44 @@ def _merge(
         real = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
         operands.finish_values(out, heads, (block.row + row)[:, :, None], column, real, live[:, :, None])
         operands.finish_lse(out, block.row + row, softmax.log2_sum(state), live & (start == 0))
+
+
+@triton.jit
+def _merge_shared(
+    plan: tl.tensor,
+    heads: tl.tensor,
+    total_rows: tl.tensor,
+    out: Output,
+    scale: tl.tensor,
+    index: Indices,
+    BLOCK_ROWS: tl.constexpr,
+) -> None:
+    """The programs take turns at strips of the shared rows. Partials go through the softmax as keys would."""
+    STRIPS: tl.constexpr = out.width // VECTOR // index.vector.shape[0]
+    program, programs = (
+        tl.program_id(1) * tl.num_programs(0) + tl.program_id(0),
+        tl.num_programs(0) * tl.num_programs(1),
+    )
+    for strip in range(program, pieces.read_sharing(plan, 0).shared_rows * STRIPS, programs):
+        shared = read_shared_row(plan, strip // STRIPS)
+        row, count = shared.row + index.vector * 0, shared.own_pieces + shared.group_pieces
+        start = (index.vector + strip * index.vector.shape[0]) * VECTOR % out.width
+        column = start[:, :, None] + index.column
+        state, sums = softmax.begin(tl.sum(row * 0, 1).to(tl.float32), True), (column * 0).to(tl.float32)
+        await_previous_kernel()
+        for first in range(0, tl.where(shared.row < total_rows, count, 0), index.piece.shape[1]):
+            nth = first + index.piece + index.vector * 0
+            own = pieces.nth_partial(shared.own_partial, nth, BLOCK_ROWS)
+            group = pieces.nth_partial(shared.group_partial, nth - shared.own_pieces, BLOCK_ROWS)
+            partial, present = tl.where(nth < shared.own_pieces, own, group), nth < count
+            lses = tl.load(operands.partial_lse(out, partial), present, float("-inf"))
+            parts = tl.load(operands.partial_values(out, partial[:, :, None], column), present[:, :, None], 0.0)
+            state, weights, decay = softmax.update(state, lses, 1.0, tl.float32)
+            added = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
+            sums = sums * decay[:, None][:, :, None] + added
+        real, live = sums * (softmax.normaliser(state.row_sum) * scalar(scale))[:, None][:, :, None], row < total_rows
+        operands.finish_values(out, heads, row[:, :, None], column, real, live[:, :, None])
+        operands.finish_lse(out, row, softmax.log2_sum(state)[:, None], live & (start == 0))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common.numerics import INTERPRETED
-from mla_core.kernels.common.pieces import Batch, Mode, Piece
+from mla_core.kernels.common.pieces import GROUP_ROW, Batch, Mode, Piece
 
 
 class RowMask(NamedTuple):
@@ -72,6 +72,8 @@ def row_mask(batch: Batch, piece: Piece, row: tl.tensor) -> RowMask:
     else:
         common = visible_here(piece.length, piece.causal_offset, 0, batch.mode)
         bits, has_bits = batch.tree + token, (row < piece.rows) & (piece.length > 0)
+        if batch.mode.sharing:  # A group's keys are all older than the new tokens.
+            has_bits &= piece.row < GROUP_ROW
         own = _held_bits(tl.load(bits, as_mask(has_bits), 0), piece, common, batch.mode)
     return RowMask(common, own)
 

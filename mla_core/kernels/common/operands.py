@@ -10,6 +10,7 @@ import triton.language as tl
 from mla_core.kernels.common.numerics import LN_2, LOG2_E, nan_unless, narrow, scalar
 from mla_core.kernels.common.pieces import Batch, Piece
 from mla_core.kernels.common.rows import Rows, row_start
+from mla_core.kernels.common.shared_rows import query_row
 
 
 class Query(NamedTuple):
@@ -40,6 +41,7 @@ def row_address(rows: Rows, heads: tl.tensor, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def query_addresses(query: Query, batch: Batch, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where the latent and the rope part of each row begin, as columns."""
+    row = query_row(batch, row)
     latent, rope = row_address(query.latent, batch.heads, row), row_address(query.rope, batch.heads, row)
     return latent[:, None], rope[:, None] + query.rope_start
 

@@ -3,6 +3,7 @@
 A request is a matrix of rows (query token x head) by tiles of 64 keys. A *piece* is one block of its rows
 over a run of its tiles. The plan is an int32 array of records: one for each worker, then the pieces.
 A batch-invariant plan has a piece for each whole block, and then the shorter records of their fixed splits.
+A plan with shared prefixes has two runs of pieces for each worker, and the table of `shared_rows` before them.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ TILE = tl.constexpr(64)
 RECORD = tl.constexpr(16)
 SPLIT_RECORD = tl.constexpr(4)
 INVALID = tl.constexpr(-1)  # The length of a request whose values are out of range. It reads no key, and is NaN.
+GROUP_ROW = tl.constexpr(1 << 30)  # Past any query's rows. Those of the groups that share a prefix count from here.
 
 
 class Mode(NamedTuple):
@@ -27,6 +29,7 @@ class Mode(NamedTuple):
     interleave: int = 1
     invariant: bool = False
     sparse: bool = False  # Whether the page table lists slots, an entry for each key.
+    sharing: bool = False  # Whether groups of requests may read a prefix together.
 
 
 class Batch(NamedTuple):
@@ -89,6 +92,14 @@ class Worker(NamedTuple):
     live_end: tl.tensor
 
 
+class Sharing(NamedTuple):
+    """What a worker's record adds under `Mode.sharing`."""
+
+    turn: tl.tensor  # From this record on, its pieces are those of the second run,
+    jump: tl.tensor  # which lies so much further on.
+    shared_rows: tl.tensor  # Of the whole step.
+
+
 @triton.jit
 def partial_of(lane: tl.tensor, opens_block: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
     """A worker leaves at most two partials: the block that it continues, and the one that it opens.
@@ -99,8 +110,8 @@ def partial_of(lane: tl.tensor, opens_block: tl.tensor, BLOCK_ROWS: tl.constexpr
 
 
 @triton.jit
-def nth_partial(block: SplitBlock, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
-    return block.first_partial + partial_of(index, index == 0, BLOCK_ROWS) - BLOCK_ROWS
+def nth_partial(first_partial: tl.tensor, index: tl.tensor, BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    return first_partial + partial_of(index, index == 0, BLOCK_ROWS) - BLOCK_ROWS
 
 
 @triton.jit
@@ -123,13 +134,24 @@ def read_split_block(plan: tl.tensor, worker: tl.tensor, total_rows: tl.tensor, 
 
 
 @triton.jit
+def read_sharing(plan: tl.tensor, worker: tl.tensor) -> Sharing:
+    return Sharing(*read_record(plan + worker * RECORD + 9, 3))
+
+
+@triton.jit
 def read_piece(batch: Batch, record: tl.tensor) -> Piece:
+    if batch.mode.sharing:
+        sharing = read_sharing(batch.plan, tl.program_id(0))
+        record += tl.where(record < sharing.turn, 0, sharing.jump)
     if batch.mode.invariant:
         block, begin, end, partial = read_record(batch.plan + record * SPLIT_RECORD, 4)
         request, row, rows, _, _, length, causal_offset, _ = read_record(batch.plan + block * RECORD, 8)
     else:
         request, row, rows, begin, end, length, causal_offset, partial = read_record(batch.plan + record * RECORD, 8)
-    return Piece(request, row, _inside(row, rows, batch.total_rows), begin, end, length, causal_offset, partial)
+    inside = _inside(row, rows, batch.total_rows)
+    if batch.mode.sharing:
+        inside = tl.where(row < GROUP_ROW, inside, rows)
+    return Piece(request, row, inside, begin, end, length, causal_offset, partial)
 
 
 @triton.jit
@@ -140,6 +162,11 @@ def write_worker(plan: tl.tensor, index: tl.tensor, worker: Worker, live: tl.ten
 @triton.jit
 def write_split_block(plan: tl.tensor, worker: tl.tensor, block: SplitBlock) -> None:
     write_record(plan + worker * RECORD + 4, block, None)
+
+
+@triton.jit
+def write_sharing(plan: tl.tensor, worker: tl.tensor, sharing: Sharing) -> None:
+    write_record(plan + worker * RECORD + 9, sharing, None)
 
 
 @triton.jit

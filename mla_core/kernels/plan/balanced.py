@@ -39,6 +39,15 @@ class WorkerRange(NamedTuple):
     length: tl.tensor
 
 
+class Cut(NamedTuple):
+    """A piece, and where it lies on the line."""
+
+    piece: Piece
+    own: WorkerRange
+    position: tl.tensor  # Of its band.
+    tiles: tl.tensor
+
+
 @triton.jit(do_not_specialize=Requests._fields)
 def plan_balanced(
     kv_lens: tl.tensor,
@@ -60,16 +69,35 @@ def plan_balanced(
         await_previous_kernel()
     bounds, ordered = (max_tokens, max_query_len, max_length), count_ordered(query_starts, size, max_offset)
     requests = Requests(kv_lens, query_starts, size, heads, *bounds, rule, origin, max_offset, ordered)
+    first, last = deal_line(requests, mode, config, plan, config.workers, read, write_cut)
+    pieces.write_worker(plan, tl.program_id(0), Worker(first, last, *live_rows(requests)))
+    publish()
+
+
+@triton.jit
+def deal_line(
+    requests: tl.tuple,
+    mode: Mode,
+    config: PlanConfig,
+    plan: tl.tensor,
+    first_record: tl.tensor,
+    read: tl.constexpr,
+    write: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Writes this worker's pieces of a line, and returns where their records begin and end.
+
+    `requests` is any tuple with a `size`. `read` and `write` are as `requests.read` and `write_cut`.
+    """
     worker = tl.program_id(0)
-    team_size, line, bands, longest = _form_teams(requests, mode, config)
+    team_size, line, bands, longest = _form_teams(requests, mode, config, read)
     teams = config.workers // team_size
     own = WorkerRange(worker // team_size, worker % team_size, team_size, _share(line, teams, bands, longest, config))
     begin = own.team * own.length
     end = tl.where(begin < line, tl.minimum(begin + own.length, line), 0)
-    index, position, bands_before = _seek(requests, mode, config, team_size, begin)
+    index, position, bands_before = _seek(requests, mode, config, read, team_size, begin)
 
     # Neighbouring teams have at most one band in common, so these ranges of records never overlap.
-    first = config.workers + own.member * (bands + teams) + bands_before + own.team
+    first = first_record + own.member * (bands + teams) + bands_before + own.team
     last = first
     pieces.write_split_block(plan, worker, SplitBlock(0, 0, 0, 0, 0))
     while position < end:
@@ -78,49 +106,55 @@ def plan_balanced(
         count = _bands(request, config, team_size)
         reached = tl.minimum(tl.cdiv(end - position, extent), count).to(tl.int32)
         for band in range((tl.maximum(begin - position, 0) // extent).to(tl.int32), reached):
-            last += _deal(plan, last, config, own, index, request, band, position + band * extent.to(tl.int64))
+            cut = _cut(config, own, index, request, band, position + band * extent.to(tl.int64))
+            if (cut.piece.begin < cut.piece.end) & (cut.piece.rows > 0):
+                write(requests, config, plan, last, cut)
+                last += 1
         position += count * extent.to(tl.int64)
         index += 1
-    pieces.write_worker(plan, worker, Worker(first, last, *live_rows(requests)))
-    publish()
+    return first, last
 
 
 @triton.jit
-def _deal(
-    plan: tl.tensor,
-    record: tl.tensor,
-    config: PlanConfig,
-    own: WorkerRange,
-    index: tl.tensor,
-    request: Request,
-    band: tl.tensor,
-    position: tl.tensor,
-) -> tl.tensor:
-    """Writes this worker's piece of the band at `position`, if it has one. Returns how many it wrote."""
+def write_cut(requests: tl.tuple, config: PlanConfig, plan: tl.tensor, record: tl.tensor, cut: Cut) -> None:
+    pieces.write_piece(plan, record, cut.piece)
+    if cut.piece.begin > 0:
+        pieces.write_split_block(plan, tl.program_id(0), split_block(cut, config))
+
+
+@triton.jit
+def split_block(cut: Cut, config: PlanConfig) -> SplitBlock:
+    """The block that the piece is part of, from the team that opens it to the one that closes it."""
+    own = cut.own
+    opener = (cut.position // own.length).to(tl.int32)
+    closer = ((cut.position + cut.tiles - 1) // own.length).to(tl.int32)
+    opened = pieces.partial_of(_first_lane(own, config) + opener, 1, config.block_rows)
+    return SplitBlock(cut.piece.row, cut.piece.rows, opened, closer - opener + 1, own.team - opener - 1)
+
+
+@triton.jit
+def _cut(
+    config: PlanConfig, own: WorkerRange, index: tl.tensor, request: Request, band: tl.tensor, position: tl.tensor
+) -> Cut:
+    """This worker's piece of the band at `position`. It may have no rows, or no tiles."""
     offset = own.team * own.length - position
     begin = tl.maximum(offset, 0).to(tl.int32)
     end = tl.minimum(offset + own.length, request.tiles).to(tl.int32)
     skipped = (band * own.team_size + own.member) * config.block_rows
     row, rows = request.row + skipped, tl.minimum(request.rows - skipped, config.block_rows)
-    has_piece = (begin < end) & (rows > 0)
-    if has_piece:
-        first_lane = own.member * (config.workers // own.team_size)
-        partial = pieces.partial_of(first_lane + own.team, begin == 0, config.block_rows)
-        partial = tl.where(end - begin == request.tiles, -1, partial)
-        pieces.write_piece(
-            plan, record, Piece(index, row, rows, begin, end, request.length, request.causal_offset, partial)
-        )
-        if begin > 0:
-            opener = (position // own.length).to(tl.int32)
-            closer = ((position + request.tiles - 1) // own.length).to(tl.int32)
-            opened = pieces.partial_of(first_lane + opener, 1, config.block_rows)
-            block = SplitBlock(row, rows, opened, closer - opener + 1, own.team - opener - 1)
-            pieces.write_split_block(plan, tl.program_id(0), block)
-    return has_piece.to(tl.int32)
+    partial = pieces.partial_of(_first_lane(own, config) + own.team, begin == 0, config.block_rows)
+    partial = tl.where(end - begin == request.tiles, -1, partial)
+    piece = Piece(index, row, rows, begin, end, request.length, request.causal_offset, partial)
+    return Cut(piece, own, position, request.tiles)
 
 
 @triton.jit
-def _form_teams(requests: Requests, mode: Mode, config: PlanConfig) -> tl.tuple:
+def _first_lane(own: WorkerRange, config: PlanConfig) -> tl.tensor:
+    return own.member * (config.workers // own.team_size)
+
+
+@triton.jit
+def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr) -> tl.tuple:
     """The team size that finishes first, the length of its line, its number of bands, and the longest one's tiles."""
     sizes = 1 + tl.arange(0, MAX_TEAM)
     lines, bands = tl.zeros([MAX_TEAM], tl.int64), tl.zeros([MAX_TEAM], tl.int32)
@@ -151,7 +185,7 @@ def _share(line: tl.tensor, teams: tl.tensor, bands: tl.tensor, longest: tl.tens
 
 @triton.jit
 def _seek(
-    requests: Requests, mode: Mode, config: PlanConfig, team_size: tl.tensor, target: tl.tensor
+    requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr, team_size: tl.tensor, target: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The request that holds `target`, where on the line it begins, and how many bands end by `target`."""
     index, bands = tl.zeros([], tl.int32), tl.zeros([], tl.int32)

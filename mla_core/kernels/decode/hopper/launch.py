@@ -40,7 +40,7 @@ def attend(
 
 
 def combine(grid: tuple[int, int], batch: Batch, pool: Pool, out: Output, config: CombineConfig) -> None:
-    arguments = (batch.plan, batch.heads, batch.total_rows, out, pool.scale, constants(config))
+    arguments = (batch.plan, batch.heads, batch.total_rows, out, pool.scale, constants(config), batch.mode.sharing)
     options = {"num_warps": config.warps, "maxnreg": config.registers, "launch_pdl": True}
     launch(hopper_combine, grid, batch.plan.device, *arguments, **options)
 

@@ -1,0 +1,84 @@
+"""`update_cache(w_uk=)` and attention's `w_uv=`, beside the chain of ops and `torch.bmm` that they replace."""
+
+import pytest
+import torch
+
+import mla_core as mla
+from mla_core.reference.projection import per_head
+from mla_core.runtime.checks import FP8
+from mla_core.testing.cases import DecodeCase, SparseCase, poisoned
+from mla_core.testing.measures import relative_error, same_bits
+from mla_core.testing.pools import junk_cache, same_bytes
+
+pytestmark = pytest.mark.usefixtures("seed")
+
+BF16, FP16 = torch.bfloat16, torch.float16
+R, E = (512, 64) if torch.cuda.is_available() else (32, 16)
+SPEC = mla.CacheSpec(64, R, E)
+
+
+def matrices(heads, nope, value, device, dtype=BF16):
+    """W_UK and W_UV as views of a checkpoint's `kv_b_proj`."""
+    w_uk, w_uv = (torch.randn(heads, nope + value, R, device=device) / R**0.5).to(dtype).split([nope, value], 1)
+    return w_uk, w_uv.mT
+
+
+def assert_as_good_as_the_chain(got, latents, exact, w_uv):
+    want = per_head(exact, w_uv)
+    assert relative_error(got, want) <= 1.02 * relative_error(per_head(latents, w_uv).to(got.dtype), want)
+
+
+@pytest.mark.parametrize(
+    ("spec", "query_dtype", "dtype", "value"),
+    [(SPEC, BF16, BF16, 256), (mla.CacheSpec(16, R, E, FP8), FP8, FP16, 40)],
+    ids=["glm", "fp8"],
+)
+def test_decode_projects_its_result(spec, query_dtype, dtype, value, device, kernels):
+    case = DecodeCase(spec, 3, [200, 0, 70], [2, 1, 1], device, query_dtype=query_dtype, padding_tokens=1)
+    step, (_, w_uv) = case.build(), matrices(3, 16, value, device, dtype)
+    latents, plain_lse = case.decode(step, out=poisoned((5, 3, R), dtype, device))
+    out, lse = case.decode(step, w_uv=w_uv, out=None)
+    assert (out.shape, out.dtype) == ((5, 3, value), dtype)
+    assert_as_good_as_the_chain(out, latents, case.expected()[0], w_uv)
+    assert same_bits(lse, plain_lse) and not out[2].any() and not out[4].any()
+
+
+def test_sparse_attention_projects_into_a_strided_out_and_keeps_nan(device, kernels):
+    case = SparseCase(SPEC, 2, 3, 40, device, ragged=True)
+    case.lengths[1] = -1
+    room, w_uv = poisoned((2, 3, 64), BF16, device), matrices(2, 16, 48, device)[1].contiguous()
+    out, _ = case.attend(w_uv=w_uv, out=room.transpose(0, 1)[..., :48])
+    assert out[1].isnan().all() and room[..., 48:].isnan().all()
+    assert_as_good_as_the_chain(out[::2], case.attend()[0][::2], case.expected()[0][::2], w_uv)
+
+
+def test_a_reloaded_weight_takes_effect_and_a_batch_does_not(device, kernels):
+    case = DecodeCase(SPEC, 2, [40, 50], [1, 34], device, batch_invariant=True)
+    w_uv = matrices(2, 16, 16, device)[1]
+    among, _ = case.decode(w_uv=w_uv, out=None)
+    step = case.builder.build(case.page_table[1:], case.kv_lens[1:], case.query_starts[:2], 1)
+    w_uv.mul_(2)
+    assert same_bits(case.decode(step, q=case.q[-1:], w_uv=w_uv, out=None)[0], 2 * among[-1:])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "nope", "rope", "q_scale"), [(131, 2, 192, E, None), (3, 5, 24, 0, 0.25)], ids=["glm", "fp8"]
+)
+def test_update_cache_absorbs_the_query(tokens, heads, nope, rope, q_scale, device, kernel_and_reference):
+    spec = mla.CacheSpec(16, R, rope, FP8 if q_scale else BF16)
+    fused, apart = junk_cache(spec, 256, device), junk_cache(spec, 256, device)
+    q_nope, q_rope = torch.randn(tokens, heads, nope + rope, device=device).to(BF16).split([nope, rope], -1)
+    keys = torch.randn(tokens, R + rope, device=device).to(BF16).split([R, rope], -1)
+    slots, w_uk = torch.randperm(256, device=device)[: tokens - 1], matrices(heads, nope, 16, device)[0]
+    slots[1] = 256  # A key that is lost makes its query NaN.
+    options = {"rotary": mla.Rotary(torch.randn(9, rope, device=device)), "q_scale": q_scale}
+    options |= {"positions": torch.arange(tokens, device=device) % 9, "q_factor": torch.rand(tokens, device=device) + 1}
+
+    q = mla.update_cache(fused, slots, *keys, q_nope, q_rope, w_uk=w_uk, **options).float()
+    want = mla.update_cache(apart, slots, *keys, per_head(q_nope, w_uk), q_rope, **options)
+    want = (want if q_scale else want.to(BF16)).float()
+
+    assert same_bytes(fused, apart) and torch.equal(q.isnan(), want.isnan()) and q[1].isnan().all()
+    # The product is rounded once, from float32. Only the order of its sum can move a value, by one step.
+    torch.testing.assert_close(q, want, rtol=2**-3 if q_scale else 2**-7, atol=1e-5, equal_nan=True)
+    assert (q != want).sum() - want.isnan().sum() < q.numel() / 100
