@@ -2,7 +2,7 @@
 
 import itertools
 import multiprocessing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
@@ -16,13 +16,19 @@ MTP = {
     "speculative_num_draft_tokens": 4,
 }
 TREE = MTP | {"speculative_eagle_topk": 2, "speculative_num_draft_tokens": 10}
+EAGLE3 = MTP | {"speculative_algorithm": "EAGLE3"}
+SMALL_TREE = EAGLE3 | {"speculative_eagle_topk": 2, "speculative_num_steps": 2, "speculative_draft_window_size": 64}
+DCP = {"tp_size": 2, "dcp_size": 2, "dcp_comm_backend": "a2a"}  # The exchange that a GPU gets by default.
 TWO_ATTENTION_RANKS = {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 384}
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
+TEXT_ONLY = EAGER_PREFILL | {"enable_multimodal": False}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
 OFFLOAD = {"cpu_offload_gb": 1}  # More than the model has.
 KIMI = {"trust_remote_code": True, "max_mamba_cache_size": 64}
 NO_OVERLAP = {"disable_overlap_schedule": True}
+NO_STATES = EAGER_PREFILL | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
+SPLIT = TWO_ATTENTION_RANKS | {"enable_two_batch_overlap": True, "moe_dense_tp_size": 1}
 # The interpreter would take minutes over these prompts. On a CPU, only the server's test runs the kernels.
 REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch"}
 SEGMENTED, SHUFFLED = REFERENCE | {"MLA_CACHE_LAYOUT": " Segmented "}, REFERENCE | {"MLA_CACHE_LAYOUT": "shuffled"}
@@ -34,6 +40,9 @@ class Engine:
     options: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
     brief: bool = False  # Whether SGLang's own kernels would take minutes in the interpreter.
+    reference: str | None = None  # The same model for transformers, if that cannot load `checkpoint`.
+    drafter: str | None = None
+    adapter: str | None = None
 
 
 ENGINES = {
@@ -58,7 +67,30 @@ ENGINES = {
     "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
     "idle-rank-tree": Engine("mtp", TREE | TWO_ATTENTION_RANKS | {"page_size": 2}, SEGMENTED),
     "two-stages": Engine("glm", {"pp_size": 2}, SHUFFLED),
+    "mistral-small-4": Engine("pixtral", TEXT_ONLY, REFERENCE, reference="mistral-small"),
+    "minicpm3": Engine("minicpm", {}, REFERENCE),
+    "eagle3": Engine("drafted-k25", EAGLE3 | TEXT_ONLY, SEGMENTED, drafter="eagle3-mla"),
+    "lora": Engine("two-heads", EAGER_PREFILL, REFERENCE, adapter="adapter"),
+    "dcp": Engine("small", DCP | {"page_size": 16}, SEGMENTED),
 }
+# These start only under --all-engines.
+MORE_ENGINES = {
+    "mistral-large-3": Engine("mistral-large-3", {}, REFERENCE, reference="mistral-large"),
+    "longcat": Engine("longcat-flash", EAGER_PREFILL, REFERENCE, reference="longcat"),
+    "kimi-vl": Engine("kimi-vl", TEXT_ONLY, REFERENCE, reference="small-no-query-lora"),
+    "deepseek-vl2": Engine("deepseek-vl2", TEXT_ONLY, REFERENCE, reference="small-no-query-lora"),
+    "bailing": Engine("bailing", NO_STATES, REFERENCE, reference="small"),
+    "bailing-v3": Engine("bailing-v3", NO_STATES, REFERENCE, reference="small"),
+    "sarvam": Engine("sarvam", {}, REFERENCE, reference="small"),
+    "glm-mtp": Engine("glm-drafted", MTP | EAGER_PREFILL, SHUFFLED),
+    "eagle3-llama": Engine("drafted-k25", SMALL_TREE | TEXT_ONLY, SEGMENTED, brief=True, drafter="eagle3-llama"),
+    "adaptive": Engine("small-mtp", MTP | EAGER_PREFILL | {"speculative_adaptive": True}, REFERENCE),
+    "dcp-mtp": Engine("small-mtp", DCP | MTP | {"page_size": 1}, REFERENCE),
+    "dcp-fp8": Engine("scales", DCP | FP8 | {"dtype": "bfloat16", "dcp_comm_backend": "ag_rs"}, REFERENCE),
+    "two-batches": Engine("small", SPLIT, REFERENCE),
+    "compiled": Engine("small", EAGER_PREFILL | {"enable_torch_compile": True}, REFERENCE),
+}
+ENGINES |= MORE_ENGINES
 
 
 def stock(checkpoint):
@@ -74,6 +106,16 @@ class Outcome:
     tokens_from_host: int
     mixed: list  # Completions without log-probabilities: SGLang mixes no batch that asks for them.
     alone: list  # The first batch again, one request at a time.
+    adapted: list  # With the adapter.
+
+
+def with_paths(engine, checkpoint):
+    """The engine, with options that name its other files."""
+    paths = {"speculative_draft_model_path": str(checkpoint(engine.drafter))} if engine.drafter else {}
+    paths |= {"lora_paths": [f"adapter={checkpoint(engine.adapter)}"]} if engine.adapter else {}
+    if engine.options.get("speculative_adaptive"):
+        paths["speculative_adaptive_config"] = str(checkpoint("step-counts"))
+    return replace(engine, options=engine.options | paths)
 
 
 def run(engine, model, folder):
@@ -93,8 +135,8 @@ def drive(engine, model, folder, options, both_up=None):
     if both_up:
         both_up.wait(processes.JOB_SECONDS)
 
-    def generate(prompts, new_tokens=agreement.NEW_TOKENS, into=completions):
-        route = {"routed_dp_rank": 0} if "attn_dp_size" in options else {}
+    def generate(prompts, new_tokens=agreement.NEW_TOKENS, into=completions, **route):
+        route |= {"routed_dp_rank": 0} if "attn_dp_size" in options else {}
         if port := options.get("disaggregation_bootstrap_port"):
             route = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port}
             route["bootstrap_room"] = [next(rooms) for _ in prompts]
@@ -116,6 +158,12 @@ def drive(engine, model, folder, options, both_up=None):
         for prompt in second:  # One at a time, since a batch takes one path.
             generate([prompt])
 
+    adapted = []
+    if engine.adapter:  # A prefill beside a request without the adapter, and then many tokens over its prefix.
+        generate([first[0], first[1][:150]], new_tokens=3, into=adapted, lora_path=[None, "adapter"])
+        generate([second[1]], new_tokens=3, into=adapted, lora_path=["adapter"])
+        completions.append(adapted.pop(0))
+
     alone = []
     if "enable_deterministic_inference" in options and ON_GPU:
         llm.flush_cache()
@@ -136,6 +184,7 @@ def drive(engine, model, folder, options, both_up=None):
         sum((info.get("cached_tokens_details") or {}).get("host", 0) for info in infos),
         mixed,
         alone,
+        adapted,
     )
     print(sorted(outcome.events), flush=True)  # Into the log, for whoever has to explain a failure.
     return outcome

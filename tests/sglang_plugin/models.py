@@ -49,9 +49,9 @@ def with_draft_experts(weights):
     return weights
 
 
-def mtp(path):
+def mtp(path, heads=16):
     with mock.patch.dict(checkpoints.SIZES, DRAFT_SIZES):
-        checkpoints.deepseek(path, mtp=True)
+        checkpoints.deepseek(path, heads=heads, mtp=True)
     return edit(path, with_draft_experts, topk_method="noaux_tc", scoring_func="sigmoid")
 
 
@@ -131,6 +131,10 @@ def with_vision(path, architecture, model_type, **config):
     return edit(path, nested, architectures=[architecture], model_type=model_type, text_config=text_config, **config)
 
 
+def as_kimi_k25(path):
+    return with_vision(path, "KimiK25ForConditionalGeneration", "kimi_k25", vision_config=SMALL_TOWER)
+
+
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
     "mtp": mtp,
@@ -140,7 +144,5 @@ CHECKPOINTS = {
     "glm": glm,
     "kimi": kimi,
     "kimi-k3": lambda path: with_vision(kimi(path), "KimiK3ForConditionalGeneration", "kimi_k3"),
-    "deepseek-k25": lambda path: with_vision(
-        checkpoints.deepseek(path), "KimiK25ForConditionalGeneration", "kimi_k25", vision_config=SMALL_TOWER
-    ),
+    "deepseek-k25": lambda path: as_kimi_k25(checkpoints.deepseek(path)),
 }

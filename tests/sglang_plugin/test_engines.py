@@ -1,6 +1,7 @@
 """The real engine against transformers: in float32 on a CPU; in bfloat16 and under graphs on a GPU."""
 
 import functools
+import importlib.util
 import math
 import os
 
@@ -13,32 +14,42 @@ from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.models import agreement
-from tests.sglang_plugin import engines, models
+from tests.sglang_plugin import engines, families, models
 from tests.sglang_plugin.engines import ENGINES
 from tests.vllm_plugin.test_engines import with_fp8_keys
 
 pytestmark = pytest.mark.slow
 
+# Whatever it is told, SGLang runs the first two in bfloat16, and the last one's output layer.
+IN_BFLOAT16 = ("mistral-small-4", "mistral-large-3", "bailing-v3")
 UNAVAILABLE = {}
 if not ON_GPU:
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
     UNAVAILABLE["fp8-weights"] = "SGLang's FP8 matrix products and its offloading need CUDA"
     UNAVAILABLE["kimi-no-overlap"] = "a CPU never overlaps, so this is the engine called kimi"
 if torch.cuda.device_count() == 1:
-    UNAVAILABLE |= dict.fromkeys(
-        ("two-ranks", "idle-rank-mtp", "idle-rank-tree", "two-stages"), "needs two GPUs, or none"
-    )
+    PARALLEL = [name for name, engine in ENGINES.items() if engine.options.keys() & {"tp_size", "pp_size"}]
+    UNAVAILABLE |= dict.fromkeys(PARALLEL, "needs two GPUs, or none")
+if importlib.util.find_spec("timm") is None:
+    UNAVAILABLE["deepseek-vl2"] = "SGLang builds its vision tower with timm"
 
 
 def each(*names):
     marks = {name: [pytest.mark.skip(UNAVAILABLE[name])] if name in UNAVAILABLE else [] for name in names}
+    for name in marks.keys() & engines.MORE_ENGINES.keys():
+        marks[name].append(pytest.mark.skipif("not config.getoption('all_engines')", reason="needs --all-engines"))
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in names])
 
 
 def unscaled(name):
-    """The checkpoint of the same model that transformers and the stock backend can both run."""
-    own = ENGINES[name].checkpoint
+    """The checkpoint of the same model that transformers can run."""
+    own = ENGINES[name].reference or ENGINES[name].checkpoint
     return "deepseek" if own in ("scales", *models.BYTES) else own.removesuffix("-k3").removesuffix("-k25")
+
+
+def yardstick(name):
+    """The checkpoint on which the stock backend shows what rounding costs. SGLang cannot load these two references."""
+    return "small" if name.startswith(("mistral", "longcat")) else unscaled(name)
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +59,16 @@ def outcome(request, checkpoint, tmp_path_factory):
     @functools.cache
     def job(name):
         engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
-        run = functools.partial(engines.run, engine, checkpoint(engine.checkpoint), folder)
+        run = functools.partial(
+            engines.run, engines.with_paths(engine, checkpoint), checkpoint(engine.checkpoint), folder
+        )
         return threads.submit(sglang_engine.run, run, log=folder / "log", variables=engine.variables)
 
     with processes.side_by_side(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
         for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
-            if ON_GPU and name in ENGINES and name not in UNAVAILABLE:
-                job(name), job(unscaled(name))
+            wanted = name not in engines.MORE_ENGINES or request.config.getoption("all_engines")
+            if ON_GPU and name in ENGINES and name not in UNAVAILABLE and wanted:
+                job(name), job(yardstick(name))
         yield lambda name: job(name).result()
 
 
@@ -69,13 +83,16 @@ def test_answers_agree_with_transformers(name, outcome, checkpoint):
     print(f"{name}: {ours}")
     rounding = []
     if ON_GPU:
-        rounding.append(agreement.compare(load(), outcome(unscaled(name)).completions))
+        stock = yardstick(name)
+        rounding.append(agreement.compare(agreement.load_reference(checkpoint(stock)), outcome(stock).completions))
     if (
         weight_dtype
     ):  # SGLang's kernels round these matrices' inputs too. On a CPU, the 16-bit model is all that rounds.
         rounded = models.with_rounding(load(), weight_dtype, inputs=ON_GPU)
         rounded = rounded if ON_GPU else rounded.bfloat16()
         rounding.append(agreement.compare(reference, agreement.replay(rounded, completions)))
+    if name in IN_BFLOAT16 and not ON_GPU:
+        rounding.append(agreement.compare(reference, agreement.replay(families.in_bfloat16(load()), completions)))
     if "kv_cache_dtype" in options:
         rounding.append(agreement.compare(reference, agreement.replay(with_fp8_keys(load()), completions)))
     if rounding:
@@ -98,6 +115,7 @@ def test_mixed_batches_choose_the_tokens_of_transformers(name, outcome, checkpoi
 
 ALL_PATHS = {"absorbed decode", "absorbed extend", "expanded prefill", "expanded extend"}
 TREE_PATHS = {"shared trunk", "tree mask", *ALL_PATHS}
+SHARD_PATHS = {"shard", *ALL_PATHS - {"expanded extend"}}
 EVENTS = {
     "plain": {"plain pages of 64", "mode MIXED", *ALL_PATHS},
     "segmented-mtp": {
@@ -126,6 +144,20 @@ EVENTS = {
     "two-ranks": {"segmented pages of 3", "6 heads", "padded expansion", *ALL_PATHS},
     "idle-rank-mtp": {"16 heads", "mode IDLE", "plan TARGET_VERIFY", *ALL_PATHS},
     "two-stages": {"shuffled pages of 64", "20 heads", *ALL_PATHS},
+    "mistral-small-4": {"scaled queries", *ALL_PATHS},
+    "mistral-large-3": {"scaled queries", *({"absorbed prefill"} if ON_GPU else ALL_PATHS)},  # Under prefill graphs.
+    **dict.fromkeys(("longcat", "kimi-vl", "deepseek-vl2", "bailing", "bailing-v3"), ALL_PATHS),
+    **{name: {"absorbed prefill", "absorbed extend", "absorbed decode"} for name in ("minicpm3", "sarvam")},
+    "eagle3": {"segmented pages of 64", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
+    "eagle3-llama": {"segmented pages of 64", "tree mask"},
+    "glm-mtp": {"shuffled pages of 64", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
+    "adaptive": {"verify 4", "verify 1", *ALL_PATHS},
+    "lora": {"expanded prefill with adapters", "absorbed extend with adapters", *ALL_PATHS},
+    "dcp": {"segmented pages of 16", *SHARD_PATHS},
+    "dcp-mtp": {"plain pages of 1", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *SHARD_PATHS},
+    "dcp-fp8": {"scaled FP8 cache", *SHARD_PATHS},
+    "two-batches": {"split EXTEND", "split DECODE", *ALL_PATHS},
+    "compiled": {*["compiled decode"] * (not ON_GPU), *ALL_PATHS},
 }
 DRAFTING = {"Decode", "EAGLEDraft", "EAGLEDraftExtend"}
 REPLAYS = {
@@ -156,6 +188,32 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
 
 
+@each("mistral-small-4", "minicpm3", "eagle3", *(name for name in engines.MORE_ENGINES if not ENGINES[name].brief))
+def test_other_families_and_features_keep_the_radix_cache(name, outcome):
+    assert [completion.cached_tokens >= 96 for completion in outcome(name).completions[:6]] == [False] * 4 + [True] * 2
+
+
+@each("mistral-small-4", "mistral-large-3")
+def test_a_model_without_the_query_scaling_would_not_pass(name, outcome, checkpoint):
+    """The last prompt's first token comes from the expanded path, and the others from the absorbed one."""
+    reference = agreement.load_reference(checkpoint(unscaled(name)))
+    right = agreement.compare(reference, outcome(name).completions[-1:])
+    reference.config.rope_parameters["llama_4_scaling_beta"] = 0.0
+    wrong = agreement.compare(reference, outcome(name).completions[-1:])
+    assert wrong.gap > 10 * right.gap
+    assert wrong.first_gap > 10 * right.first_gap
+
+
+@each("lora")
+def test_an_adapter_on_the_up_projection_counts_on_both_paths(name, outcome, checkpoint):
+    completions, base = outcome(name).adapted, agreement.load_reference(checkpoint(unscaled(name)))
+    assert [completion.cached_tokens for completion in completions] == [0, 128]
+    assert agreement.compare(base, completions).gap > 0.3
+    result = agreement.compare(families.with_adapter(base, checkpoint("adapter")), completions)
+    print(f"{name}, with the adapter: {result}")
+    assert result.worst_gap < (0.2 if ON_GPU else 1e-4)
+
+
 @each(*models.BYTES)
 def test_a_quantised_up_projection_expands_a_cached_prefix(name, outcome):
     """The last prompt adds 150 tokens to a cached prefix, so its answer is among those that agree with transformers."""
@@ -174,7 +232,7 @@ def test_pages_make_the_round_trip_through_the_host(name, outcome):
     assert outcome(name).tokens_from_host >= 256
 
 
-@each("segmented-mtp", "idle-rank-mtp")
+@each("segmented-mtp", "idle-rank-mtp", "eagle3", "glm-mtp", "dcp-mtp")
 def test_drafts_are_accepted(name, outcome):
     """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
     print(f"{name}: {outcome(name).tokens_per_draft:.2f} tokens a draft")

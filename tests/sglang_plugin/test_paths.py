@@ -24,7 +24,7 @@ BATCHES = {
 @pytest.mark.parametrize("batch", BATCHES)
 def test_only_batches_with_many_queries_to_a_key_are_expanded(batch, heads):
     news, prefixes, expanded = BATCHES[batch]
-    backend = SimpleNamespace(spec=mla.CacheSpec(), heads=heads, head_dims=(128, 128), deterministic=False)
+    backend = SimpleNamespace(spec=mla.CacheSpec(), heads=heads, head_dims=(128, 128), shard=None)
     assert metadata.should_expand(backend, news, prefixes) == expanded
 
 
@@ -38,6 +38,8 @@ def test_an_idle_ranks_made_up_request_fits_its_row_of_the_table(monkeypatch):
     batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, req_pool_indices=torch.tensor([0]), seq_lens=lens)
     vars(batch).update(extend_seq_lens=lens, extend_seq_lens_cpu=[300], extend_prefix_lens_cpu=[0])
     spec = mla.CacheSpec(dtype=torch.float32)
-    [keys] = metadata.Metadata(SimpleNamespace(spec=spec, req_to_token_pool=pool), batch).parts
+    [keys] = metadata.Metadata(
+        SimpleNamespace(spec=spec, req_to_token_pool=pool, shard=None, has_adapters=False), batch
+    ).parts
     step = mla.MetadataBuilder(spec, 1, 1, 300, "cpu").build(**keys._asdict())
     assert not mla.decode(torch.ones(300, 1, spec.width), mla.KVCache.allocate(spec, 1, "cpu"), step, scale=1).any()

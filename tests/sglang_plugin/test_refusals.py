@@ -1,6 +1,5 @@
-"""What would give wrong tokens, or has never been seen to work, stops start-up with the reason and the way out."""
+"""What would give wrong tokens stops start-up with the reason and the way out."""
 
-import functools
 import json
 import os
 from unittest import mock
@@ -10,7 +9,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.sglang import engine as sglang_engine
-from tests.sglang_plugin.engines import FP8, KIMI, MTP, NO_OVERLAP, TREE
+from tests.sglang_plugin.engines import DCP, FP8, KIMI, MTP, NO_OVERLAP, TREE
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +24,7 @@ def model(architecture, **config):
 
 
 def unsupported(name, value=True, **others):
-    return {}, {name: value, **others}, f"--{name.replace('_', '-')} is not supported: drop it"
+    return {}, {name: value, **others}, f"--{name.replace('_', '-')} is not supported, since "
 
 
 ARGUMENTS = {
@@ -43,7 +42,7 @@ ARGUMENTS = {
     "n-gram drafts": ({}, {"speculative_algorithm": "NGRAM", "page_size": 1}, "NGRAM is not supported: use NEXTN"),
     "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
     "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
-    "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: choose another"),
+    "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: drop --attention-backend"),
     "DeepSeek-V4": ({}, model("DeepseekV4ForCausalLM", **COMPRESSED), "sliding window and a compressed cache"),
     "sparse": ({}, model("DeepseekV32ForCausalLM", **INDEXER), "sparse attention, whose indexer is part of SGLang's"),
     "sparse GLM": (
@@ -51,19 +50,16 @@ ARGUMENTS = {
         model("GlmMoeDsaForCausalLM", **INDEXER),
         "dsa, or vLLM with --attention-backend MLA_CORE_SPARSE",
     ),
-    "unread model": ({}, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM may attend in a way of its own: choose"),
-    "scaled queries": ({}, model("DeepseekV3ForCausalLM", llama_4_scaling={"beta": 0.1}), "in a way of its own"),
-    "context parallel": unsupported("dcp_size", 2, tp_size=2),
+    "off the layouts' list": (SEGMENTED, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM gets only plain pages"),
+    "a latent's width": ({}, model("DeepseekV3ForCausalLM", kv_lora_rank=384), "keys that the kernels do not take"),
+    "cache format": ({}, {"kv_cache_dtype": "bf16"}, "for float32: use --kv-cache-dtype auto or fp8_e4m3"),
+    "FP8, other prefill": ({}, FP8 | {"prefill_attention_backend": "triton"}, "drop --prefill-attention-backend"),
+    "tree on shards": ({}, TREE | DCP, "use --speculative-eagle-topk 1"),
+    "prefill graphs on shards": ({}, DCP | {"cuda_graph_backend_prefill": "breakable"}, "--disable-prefill-cuda-graph"),
+    "LMCache": (SEGMENTED, {"enable_lmcache": True}, "--enable-lmcache expects plain pages"),
     "disaggregation": (SEGMENTED, {"disaggregation_mode": "decode"}, "--disaggregation-mode expects plain pages"),
-    "LoRA": unsupported("enable_lora", max_lora_rank=8, lora_target_modules=["all"]),
-    "LoRA by its paths alone": unsupported("lora_paths", ["adapter"]),
     "Ray": unsupported("use_ray"),
-    "compiled": unsupported("enable_torch_compile"),
-}
-
-LOADED = {
-    "cache format": ({"kv_cache_dtype": "fp8_e5m2"}, "is not supported: use --kv-cache-dtype auto or fp8_e4m3"),
-    "FP8 beside another prefill": (FP8 | {"prefill_attention_backend": "triton"}, "drop --prefill-attention-backend"),
+    "canary": unsupported("kv_canary", "log"),
 }
 
 
@@ -125,15 +121,6 @@ def pages_and_strategies(path):
 def test_a_hybrid_models_page_size_suits_its_radix_cache(checkpoint, tmp_path):
     chosen = sglang_engine.run(pages_and_strategies, checkpoint("kimi"), log=tmp_path / "log")
     assert chosen == {case: row[2:] for case, row in HYBRID.items()}
-
-
-@pytest.mark.parametrize("case", LOADED)
-def test_a_worker_refuses(case, checkpoint, tmp_path):
-    options, message = LOADED[case]
-    with pytest.raises(RuntimeError, match=f"mla_core cannot start.*{message}"):
-        sglang_engine.run(
-            functools.partial(sglang_engine.start, checkpoint("deepseek"), **options), log=tmp_path / "log"
-        )
 
 
 def install_without_a_target():

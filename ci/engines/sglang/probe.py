@@ -15,10 +15,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from triton.runtime.autotuner import Autotuner
 
 import mla_sglang
+from ci.engines.sglang import stand_ins
 from ci.engines.sglang.wire import LoopbackWire
 
 
-def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
+def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) -> None:
     @functools.cache
     def note(event: str) -> None:
         with events.open("a") as file:
@@ -37,6 +38,10 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
     def once_up(worker: Any) -> list[str]:
         for graphs in (PrefillCudaGraphRunner, DecodeCudaGraphRunner, *DecodeCudaGraphRunner.__subclasses__()):
             watch(graphs, "execute", lambda runner, *_, **__: [f"replay {type(runner).__name__}"])
+        if server_args.enable_torch_compile and server_args.device == "cpu":
+            stand_ins.compile_decodes(worker.tp_worker.model_runner.model, note)
+        if server_args.enable_two_batch_overlap:
+            stand_ins.split_batches(worker.tp_worker.model_runner.model, note)
         modules = [f"module {name}" for name in sys.modules if name.startswith(("mla_core", "mla_sglang."))]
         return [*modules, *(f"hook {name}" for name in HookRegistry._patched)]
 
@@ -48,10 +53,11 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
         _expand_sooner(attention)
         watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
         watch(attention.Backend, "forward_decode", _alignment)
+        watch(attention.Backend, "forward_decode", _query_scaling)
         watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
         watch(attention.Backend, "prepare_prefill_qkv", _padding)
         watch(attention.Backend, "_warm_up", _weights)
-        watch(attention.Backend, "init_forward_metadata_in_graph", lambda _, batch: [f"plan {batch.forward_mode.name}"])
+        watch(attention.Backend, "init_forward_metadata_in_graph", _plan)
         watch(attention.Backend, "cache", _settings)
         watch(attention.Backend, "cache", _row_access)
         watch(attention.Backend, "_move", lambda *_: ["moved keys"])
@@ -59,6 +65,10 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
         watch(attention.mla.MetadataBuilder, "build", _build_options)
         return []
 
+    if server_args.lora_paths and server_args.device == "cpu":
+        stand_ins.serve_lora()
+    if server_args.dcp_size > 1 and server_args.device == "cpu":
+        stand_ins.allow_context_parallelism()
     mooncake_transfer_engine.MooncakeTransferEngine = LoopbackWire
     watch(LoopbackWire, "batch_transfer_sync", lambda *_, **__: ["sent pages"])
     watch(Autotuner, "run", _keep_one_config)
@@ -66,7 +76,7 @@ def run_scheduler(events: Path, *args: Any, **options: Any) -> None:
     watch(ModelRunner, "forward", lambda _, batch, *__, **___: [f"mode {batch.forward_mode.name}"])
     watch(scheduler.Scheduler, "run_event_loop", once_up)
     watch(scheduler.Scheduler, "event_loop_overlap", lambda worker: ["overlap scheduler"])
-    scheduler.run_scheduler_process(*args, **options)
+    scheduler.run_scheduler_process(server_args, *args, **options)
 
 
 def _keep_one_config(kernel: Any, *args: Any, **options: Any) -> list[str]:
@@ -83,7 +93,17 @@ def _expand_sooner(attention: Any) -> None:
 
 def _path(name: str, backend: Any) -> list[str]:
     lens = backend.forward_metadata.host_lens
-    return [f"{name} {'decode' if lens is None else 'extend' if any(lens[1]) else 'prefill'}"]
+    path = f"{name} {'decode' if lens is None else 'extend' if any(lens[1]) else 'prefill'}"
+    return [path + " with adapters" * (lens is not None and backend.forward_metadata.uses_adapters)]
+
+
+def _plan(backend: Any, batch: Any) -> list[str]:
+    drafts = [f"verify {batch.spec_info.draft_token_num}"] if batch.forward_mode.is_target_verify() else []
+    return [f"plan {batch.forward_mode.name}", *drafts]
+
+
+def _query_scaling(*args: Any, llama_4_scaling: Any = None, **options: Any) -> list[str]:
+    return ["scaled queries"] * (llama_4_scaling is not None)
 
 
 def _padding(backend: Any, q: Any, **options: Any) -> list[str]:
@@ -91,7 +111,9 @@ def _padding(backend: Any, q: Any, **options: Any) -> list[str]:
 
 
 def _weights(backend: Any, *args: Any) -> list[str]:
-    layer = backend.layers[0]
+    layer = backend.layers[0].module
+    if not hasattr(layer, "kv_b_proj"):  # MiniCPM3 keeps only its halves.
+        return []
     offloaded = layer.o_proj.weight.device != layer.kv_b_proj.weight.device  # SGLang never offloads the latter.
     return [f"kv_b_proj in {layer.kv_b_proj.weight.dtype}", *["offloaded"] * offloaded]
 
@@ -101,7 +123,11 @@ def _builder_options(*args: Any, batch_invariant: bool = False) -> list[str]:
 
 
 def _build_options(*args: Any, causal: bool = True, tree_mask: Any = None, **options: Any) -> list[str]:
-    return ["shared trunk"] * (not causal) + ["tree mask"] * (tree_mask is not None)
+    return (
+        ["shared trunk"] * (not causal)
+        + ["tree mask"] * (tree_mask is not None)
+        + ["shard"] * bool(options.get("shard"))
+    )
 
 
 def _alignment(backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *args: Any, **options: Any) -> list[str]:
@@ -109,7 +135,8 @@ def _alignment(backend: Any, q: Any, k: Any, v: Any, layer: Any, batch: Any, *ar
     if q.is_cuda:  # A graph cannot look.
         return []
     *trunks, keys = backend.forward_metadata.parts
-    last, end, page_size = keys.query_starts[1:].long() - 1, keys.kv_lens - 1, backend.spec.page_size
+    page_size = backend.spec.page_size * (backend.shard.world if backend.shard else 1)
+    last, end = keys.query_starts[1:].long() - 1, keys.kv_lens - 1
     seen = keys.kv_lens + sum(trunk.kv_lens.repeat_interleave(backend.branches) for trunk in trunks)
     if keys.tree_mask is not None:
         seen -= seen.new_tensor([keys.max_query_len - word.bit_count() for word in keys.tree_mask[last].tolist()])

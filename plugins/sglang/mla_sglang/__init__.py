@@ -46,7 +46,10 @@ def _create_backend(runner: Any) -> Any:
         from mla_sglang.backend import attention, hooks
 
         hooks.install()
-        return attention.Backend(runner)
+        backend = attention.Backend(runner)
+        if backend.shard:
+            hooks.install_for_dcp()
+        return backend
 
 
 def _around_step(function: str, args: Any, step: Callable[[Any], None]) -> None:

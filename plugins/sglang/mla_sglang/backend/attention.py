@@ -8,25 +8,23 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
-from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
-from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
-from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+from sglang.srt.models.deepseek_common.utils import _get_llama_4_scaling
 from sglang.srt.runtime_context import attention_backends, get_exec, get_parallel, get_spec
 
 import mla_core as mla
-from mla_sglang import NAME, arguments
-from mla_sglang.backend.metadata import Metadata, count_pairs, should_expand
+from mla_sglang import NAME, arguments, rules
+from mla_sglang.backend import layers
+from mla_sglang.backend.metadata import Metadata, count_pairs, should_expand, uses_adapters
 
 logger = logging.getLogger(__name__)
 
 FP8 = torch.float8_e4m3fn
 PADDING_SLOT = 0
-# These do no more than look a position up in `cos_sin_cache`. Their subclasses may.
-TABLE_ROPES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding)
 # The pool's ways to reach one token, all of which take a page for plain rows.
 ROW_METHODS = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "get_cpu_copy")
 # Heads x queries x keys. Up to here, a prefill loses less on the absorbed path than it saves in launches.
 GRAPH_WORK = 1 << 26
+SLOWER = "on which long prefills are slower"
 
 
 class Backend(AttentionBackend):
@@ -37,21 +35,29 @@ class Backend(AttentionBackend):
     def __init__(self, runner: Any, ahead: int = 0) -> None:
         """`ahead` counts the draft tokens that a decode sees beyond the batch's lengths."""
         super().__init__()
-        self.layers = [module for module in runner.model.modules() if isinstance(module, DeepseekV2AttentionMLA)]
-        arguments.refuse([*arguments.model_refusals(runner.model_config), *_refusals(runner, self.layers)])
         model, drafting, layout = runner.model_config, get_spec(), mla.settings.cache_layout()
+        rules.refuse(rules.model_refusals(arguments.describe(model)))
+        self.layers, widths = layers.find(runner.model), (model.kv_lora_rank, model.qk_rope_head_dim)
+        rules.refuse([*layers.refusals(self.layers, *widths), *_cache_refusals(runner, self.layers)])
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
+        self.runner_ids = runner.runner_ids  # A model reads it off the backend.
         self.device, self.deterministic = runner.device, get_exec().deterministic.enable_deterministic_inference
-        self.heads, self.head_dims = self.layers[0].num_local_heads, (model.qk_nope_head_dim, model.v_head_dim)
+        first, self.heads = self.layers[0].module, self.layers[0].attention.tp_q_head_num
+        # The expanded path's bits depend on where a prompt is cut, so a deterministic engine never takes it.
+        expands = all(layer.is_shared for layer in self.layers) and not self.deterministic
+        self.head_dims = (first.qk_nope_head_dim, first.v_head_dim) if expands else None
+        world = get_parallel().attn_dcp_size
+        self.shard = mla.Shard(get_parallel().attn_dcp_rank, world) if world > 1 else None
+        self.query_scaling = layers.query_scaling(runner.model)
+        self.has_adapters = expands and any(layer.has_adapters for layer in self.layers)
         self.ahead, self.draft_steps = ahead, drafting.speculative_num_steps
         self.branches = drafting.speculative_eagle_topk or 1
-        widths = model.kv_lora_rank, model.qk_rope_head_dim
         self.spec = mla.CacheSpec(runner.page_size, *widths, runner.kv_cache_dtype, layout)
         # No static scale is known to hold an absorbed query, so it is quantised only on request.
         self.q_scale = 1.0 if self.spec.is_fp8 and mla.settings.fp8_query() else None
         self.caches: dict[int, mla.KVCache] = {}
-        self.key_scales = {layer.layer_id: _key_scale(layer.attn_mqa, self.device) for layer in self.layers}
-        self.up_projections = {layer: functools.partial(self._up_project, layer) for layer in self.layers}
+        self.key_scales = {attention.layer_id: _key_scale(attention, self.device) for _, attention in self.layers}
+        self.up_projection = functools.cache(lambda linear: functools.partial(self._up_project, linear))
         self.builder = functools.cache(self._new_builder)  # None is ever dropped, since a graph may hold its plan.
         # Without a mask of the backend's, or for a batch that outgrows it, SGLang makes a new one at every draft.
         self.verify_mask = maybe_create_verify_mask(
@@ -65,33 +71,43 @@ class Backend(AttentionBackend):
         )
         if layout != "plain":
             replace_row_methods(self.token_to_kv_pool, self._move)
+        if get_exec().graph.enable_torch_compile:  # A trace would keep one step's plan for all.
+            self.forward_decode = torch.compiler.disable(self.forward_decode)  # type: ignore[method-assign]
         if not runner.is_draft_worker:
             self._warm_up(runner.dtype, drafting.speculative_num_draft_tokens or 1)
 
     def _new_builder(self, part: int, size: int) -> mla.MetadataBuilder:
-        """Each part of a step needs a builder of its own."""
-        return mla.MetadataBuilder(self.spec, self.heads, size, size, self.device, batch_invariant=self.deterministic)
+        """Each part of a step needs a builder of its own. Under --dcp-size, a rank attends with its group's heads."""
+        heads = self.heads * (self.shard.world if self.shard else 1)
+        return mla.MetadataBuilder(self.spec, heads, size, size, self.device, batch_invariant=self.deterministic)
 
     def _warm_up(self, dtype: torch.dtype, decode_len: int) -> None:
-        layer, expands = self.layers[0], attention_backends()[0] == NAME and not self.deterministic
+        layer, prefills = self.layers[0], attention_backends()[0] == NAME
         choice = mla.warm_up(
-            mla.KVCache.allocate(self.spec, 1, self.device, self.key_scales[layer.layer_id]),
+            mla.KVCache.allocate(self.spec, 1, self.device, self.key_scales[layer.attention.layer_id]),
             self.builder(0, 64),
             dtype,
             decode_len=decode_len,
             q_scale=self.q_scale,
-            rotary=_rotary(layer),
-            head_dims=self.head_dims if expands else None,
+            rotary=_rotary(layer.module) if layer.is_shared else None,
+            head_dims=self.head_dims if prefills else None,
             length_dtype=torch.int64,
+            return_lse=self.shard is not None,
+            shard=self.shard,
         )
         logger.info("%s: %s", NAME, choice.summary)
         if choice.warning:
             logger.warning("%s: %s", NAME, choice.warning)
+        if prefills and not layer.is_shared:
+            logger.warning("%s: %s has only the absorbed path, %s", NAME, type(layer.module).__name__, SLOWER)
+        elif prefills and (self.has_adapters or self.shard):
+            cause = "--dcp-size" if self.shard else "an adapter on kv_b_proj"
+            logger.warning("%s: with %s, a cached prefix takes the absorbed path, %s", NAME, cause, SLOWER)
 
     def _move(self, target_slots: torch.Tensor, source_slots: torch.Tensor) -> None:
         """A tree's branches get copies of a page, and its accepted path is moved to the front."""
         for layer in self.layers:
-            self.cache(layer.attn_mqa).copy(source_slots, target_slots, skip_slot=PADDING_SLOT)
+            self.cache(layer.attention).copy(source_slots, target_slots, skip_slot=PADDING_SLOT)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """A graph owns its tables."""
@@ -104,7 +120,7 @@ class Backend(AttentionBackend):
         lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
         if batch.global_num_tokens_cpu is not None or self.heads * count_pairs(*lens) <= GRAPH_WORK:
             return True
-        return not should_expand(self, *lens)
+        return not should_expand(self, *lens, uses_adapters(self, batch))
 
     def init_forward_metadata_in_graph(self, batch: Any) -> None:
         if not batch.forward_mode.is_idle():
@@ -131,15 +147,17 @@ class Backend(AttentionBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
         *,
-        q_rope: torch.Tensor,
-        k_rope: torch.Tensor,
+        q_rope: torch.Tensor | None = None,
+        k_rope: torch.Tensor | None = None,
         cos_sin_cache: torch.Tensor | None = None,
         is_neox: bool = False,
-        llama_4_scaling: None = None,
-    ) -> torch.Tensor:
-        """The absorbed path, in any mode. `k` and `v` are both the latent."""
+        llama_4_scaling: torch.Tensor | None = None,
+    ) -> Any:
+        """The absorbed path, in any mode. `v` is the latent, and so is `k` unless it includes its rope part."""
         cache, tokens = self.cache(layer), q.shape[0]
-        slots = forward_batch.out_cache_loc[: tokens if save_kv_cache else 0]
+        if q_rope is None or k_rope is None:
+            (q, q_rope), (k, k_rope) = (x.split([self.spec.latent_dim, self.spec.rope_dim], -1) for x in (q, k))
+        slots = self.forward_metadata.own_slots(forward_batch)[: tokens if save_kv_cache else 0]
         query = mla.update_cache(
             cache,
             slots,
@@ -150,9 +168,12 @@ class Backend(AttentionBackend):
             rotary=None if cos_sin_cache is None else _table_rotary(cos_sin_cache, is_neox),
             positions=forward_batch.positions[:tokens],
             q_scale=self.q_scale,
+            q_factor=None if llama_4_scaling is None else llama_4_scaling.flatten()[:tokens],
             skip_slot=PADDING_SLOT,
         )
         steps, scale = self.forward_metadata.steps(tokens), layer.scaling
+        if self.shard:  # SGLang merges the ranks' parts.
+            return mla.decode(query, cache, steps[0], scale=scale, out=q.new_empty(q.shape), return_lse=True)
         if len(steps) == 1:
             return mla.decode(query, cache, steps[0], scale=scale, out=q.new_empty(q.shape)).flatten(1)
         parts = [
@@ -161,7 +182,7 @@ class Backend(AttentionBackend):
         outs, lses = zip(*parts, strict=True)
         return mla.merge(outs, lses)[0].flatten(1)
 
-    def forward_extend(self, q: torch.Tensor, k: Any, v: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    def forward_extend(self, q: torch.Tensor, k: Any, v: torch.Tensor, *args: Any, **options: Any) -> Any:
         return v.flatten(1) if k is None else self.forward_decode(q, k, v, *args, **options)
 
     def prepare_prefill_qkv(
@@ -180,14 +201,19 @@ class Backend(AttentionBackend):
         The result travels on as the values, without keys, and `forward_extend` hands it back.
         """
         cache, k_rope, rotary = self.cache(layer.attn_mqa), k_pe.squeeze(1), _rotary(layer)
-        slots, plan = forward_batch.out_cache_loc, self.forward_metadata.extend_plan
+        slots, plan = self.forward_metadata.own_slots(forward_batch), self.forward_metadata.extend_plan
         mla.update_cache_(cache, slots, kv_a, k_rope, q_pe, rotary=rotary, positions=positions, skip_slot=PADDING_SLOT)
-        out = mla.extend(q, kv_a, k_rope, cache, plan, self.up_projections[layer], scale=layer.attn_mha.scaling)
+        if scaling := self.query_scaling:  # SGLang hands it to the absorbed path alone.
+            q.mul_(_get_llama_4_scaling(scaling["original_max_position_embeddings"], scaling["beta"], positions))
+        linear = layer.kv_b_proj
+        if not self.forward_metadata.uses_adapters:  # LoRA's wrapper takes any rows for the batch's new tokens.
+            linear = getattr(linear, "base_layer", linear)
+        out = mla.extend(q, kv_a, k_rope, cache, plan, self.up_projection(linear), scale=layer.attn_mha.scaling)
         return q, None, out
 
-    def _up_project(self, layer: Any, latent: torch.Tensor) -> Any:
+    def _up_project(self, linear: Any, latent: torch.Tensor) -> Any:
         """Each head's keys and values, by SGLang's own module, in whatever format it keeps its weights."""
-        return layer.kv_b_proj(latent)[0].view(latent.shape[0], self.heads, -1).split(self.head_dims, -1)
+        return linear(latent)[0].view(latent.shape[0], self.heads, -1).split(self.head_dims, -1)
 
 
 class DraftSteps:
@@ -238,18 +264,12 @@ def _key_scale(layer: Any, device: str) -> Any:
     return layer.k_scale
 
 
-def _refusals(runner: Any, layers: list[Any]) -> Iterator[str]:
-    """What is known only once the model is loaded."""
-    if not layers:
-        yield "this rank has no layer of SGLang's own MLA: use --model-impl sglang and fewer pipeline stages"
-    if runner.dtype == torch.float32 and runner.device != "cpu":
-        yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
-    if runner.kv_cache_dtype not in (runner.dtype, FP8):
-        yield f"a cache in {runner.kv_cache_dtype} is not supported: use --kv-cache-dtype auto or fp8_e4m3"
-    if runner.kv_cache_dtype == FP8 and attention_backends()[0] != NAME:
+def _cache_refusals(runner: Any, found: list[layers.Layer]) -> Iterator[str]:
+    """What the rules cannot know before the model is built."""
+    if get_parallel().attn_dcp_size > 1 and not all(layer.is_shared for layer in found):
+        yield "this model's own attention layer does not merge the results of several ranks: drop --dcp-size"
+    if runner.kv_cache_dtype == FP8 and attention_backends()[0] != NAME:  # The checkpoint may have asked for it.
         yield "other backends' prefill ignores the scale of an FP8 cache: drop --prefill-attention-backend"
-    for rope in {type(layer.rotary_emb) for layer in layers} - {type(None), *TABLE_ROPES}:
-        yield f"{rope.__name__} is not supported: choose another attention backend"
 
 
 def _refuse_rows(*args: Any, **options: Any) -> NoReturn:

@@ -52,22 +52,45 @@ def capture_draft_extend(original: Callable, worker: Any) -> None:
         module.TritonAttnBackend = listed
 
 
+def merge_prefills_too(original: Callable, attention: Any, batch: Any) -> bool:
+    """On the absorbed path, a prefill attends to each rank's keys as a decode does, and no keys are gathered."""
+    return original(attention, batch) or (
+        attention.current_attention_backend == NAME and batch.forward_mode.is_extend()
+    )
+
+
+def lse_is_natural(original: Callable, attention_backend: str | None) -> bool:
+    return attention_backend == NAME or original(attention_backend)
+
+
+ABSORBED = "models.deepseek_common.attention_forward_methods.forward_mla"
 HOOKS: dict[str, Callable] = {
-    "models.deepseek_common.attention_forward_methods.forward_mla.DeepseekMLAForwardMixin._fuse_rope_for_trtllm_mla": (
-        leave_rope_to_us
-    ),
+    f"{ABSORBED}.DeepseekMLAForwardMixin._fuse_rope_for_trtllm_mla": leave_rope_to_us,
     "speculative.draft_utils.DraftBackendFactory._create_backend": add_draft_backends,
     "speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs": capture_draft_extend,
+}
+DCP_HOOKS: dict[str, Callable] = {
+    f"{ABSORBED}.DeepseekMLAForwardMixin.is_dcp_mla_decode_phase": merge_prefills_too,
+    f"{ABSORBED}.is_mla_dcp_lse_base_on_e": lse_is_natural,
 }
 
 
 @functools.cache
 def install() -> None:
-    for target, hook in HOOKS.items():
+    _apply(HOOKS)
+    AttentionBackendRegistry.register(NAME, choose_path)
+    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)  # The latent and rope parts then arrive apart.
+
+
+@functools.cache
+def install_for_dcp() -> None:
+    _apply(DCP_HOOKS)
+
+
+def _apply(hooks: dict[str, Callable]) -> None:
+    for target, hook in hooks.items():
         try:  # `apply_hooks` would only log a failure, and skip a target that another plugin has hooked.
             HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
         except (ImportError, AttributeError) as error:
             advice = f"install an unmodified sglang=={SGLANG_VERSION}"
             raise RuntimeError(f"{NAME} could not hook {target}: {advice}") from error
-    AttentionBackendRegistry.register(NAME, choose_path)
-    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)  # The latent and rope parts then arrive apart.

@@ -29,9 +29,11 @@ class Metadata:
         self.backend, self.slot_table = backend, backend.req_to_token_pool.req_to_token
         self.host_lens: tuple[list[int], list[int]] | None = None  # A prefill's new tokens and prefixes.
         self._steps: list[mla.Step] = []
+        self._own_slots: torch.Tensor | None = None
         mode, rows, lens = batch.forward_mode, batch.req_pool_indices, batch.seq_lens
         if mode.is_extend_without_speculative():
             self.host_lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
+            self.uses_adapters = uses_adapters(backend, batch)
             starts = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
             # An idle data-parallel rank makes up one request as long as the step, which a row may not hold.
             kv_lens = lens.clamp(max=self.slot_table.shape[1])
@@ -45,7 +47,19 @@ class Metadata:
             self.parts = [_uniform(*self._pages(rows, lens + backend.ahead), width)]
 
     def _pages(self, rows: torch.Tensor, kv_lens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return mla.page_table_from_slots(self.slot_table, rows, kv_lens, self.backend.spec.page_size), kv_lens
+        """Under --dcp-size, one of SGLang's pages is a page on each rank, all with the same number."""
+        shard = self.backend.shard
+        page_size = self.backend.spec.page_size * (shard.world if shard else 1)
+        return mla.page_table_from_slots(self.slot_table, rows, kv_lens, page_size), kv_lens
+
+    def own_slots(self, batch: Any) -> torch.Tensor:
+        """Where this rank stores the new tokens. Under --dcp-size the ranks take SGLang's slots in turn."""
+        slots, shard = batch.out_cache_loc, self.backend.shard
+        if shard is None:
+            return slots
+        if self._own_slots is None:
+            self._own_slots = torch.where(slots % shard.world == shard.rank, slots // shard.world, -1)
+        return self._own_slots
 
     def _verify(self, rows: torch.Tensor, lens: torch.Tensor, drafts: int) -> Keys:
         """The drafter writes a tree's mask straight into the backend's buffer; a graph's batch holds a stale one."""
@@ -76,7 +90,7 @@ class Metadata:
         if not self._steps:
             for part, keys in enumerate(self.parts):
                 size = 1 << (max(tokens, len(keys.kv_lens)) - 1).bit_length()  # A few builders serve all batches.
-                self._steps.append(self.backend.builder(part, size).build(**keys._asdict()))
+                self._steps.append(self.backend.builder(part, size).build(**keys._asdict(), shard=self.backend.shard))
         return self._steps
 
     @functools.cached_property
@@ -86,7 +100,7 @@ class Metadata:
 
     @functools.cached_property
     def expands(self) -> bool:
-        return self.host_lens is not None and should_expand(self.backend, *self.host_lens)
+        return self.host_lens is not None and should_expand(self.backend, *self.host_lens, self.uses_adapters)
 
 
 def _uniform(page_table: torch.Tensor, kv_lens: torch.Tensor, width: int) -> Keys:
@@ -98,11 +112,18 @@ def count_pairs(query_lens: list[int], prefix_lens: list[int]) -> int:
     return sum(new * (prefix + new) for new, prefix in zip(query_lens, prefix_lens, strict=True))
 
 
-def should_expand(backend: Any, news: list[int], prefixes: list[int]) -> bool:
+def uses_adapters(backend: Any, batch: Any) -> bool:
+    """Whether LoRA may change the up-projection for any of the batch's requests."""
+    return backend.has_adapters and any(batch.lora_ids or ())
+
+
+def should_expand(backend: Any, news: list[int], prefixes: list[int], adapters: bool = False) -> bool:
     """A batch takes one path. It is judged as one request, with as many queries as its average key meets.
 
-    The expanded path's bits depend on where a prompt is cut, so a deterministic engine never takes it.
+    Cached tokens cannot be expanded if other ranks hold some, or with adapters, which SGLang picks for new tokens only.
     """
+    if backend.head_dims is None or ((adapters or backend.shard) and any(prefixes)):
+        return False
     queries = count_pairs(news, prefixes) // (sum(news) + sum(prefixes))
     sizes = {"heads": backend.heads, "nope_dim": backend.head_dims[0], "value_dim": backend.head_dims[1]}
-    return not (backend.deterministic or mla.decode_is_cheaper(backend.spec, queries, sum(prefixes), **sizes))
+    return not mla.decode_is_cheaper(backend.spec, queries, sum(prefixes), **sizes)
