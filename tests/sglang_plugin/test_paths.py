@@ -30,12 +30,11 @@ def test_only_batches_with_many_queries_to_a_key_are_expanded(batch, heads):
 
 def test_an_idle_ranks_made_up_request_fits_its_row_of_the_table(monkeypatch):
     """Under DP attention it is as long as the other ranks' step. The core would give NaN for a length past the row."""
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
+    modes = pytest.importorskip("sglang.srt.model_executor.forward_batch_info").ForwardMode
     monkeypatch.setenv("MLA_KERNELS", "torch")
     monkeypatch.setenv("MLA_CHECK", "1")
     pool, lens = SimpleNamespace(req_to_token=torch.zeros(5, 128, dtype=torch.int32)), torch.tensor([300])
-    batch = SimpleNamespace(forward_mode=ForwardMode.EXTEND, req_pool_indices=torch.tensor([0]), seq_lens=lens)
+    batch = SimpleNamespace(forward_mode=modes.EXTEND, req_pool_indices=torch.tensor([0]), seq_lens=lens)
     vars(batch).update(extend_seq_lens=lens, extend_seq_lens_cpu=[300], extend_prefix_lens_cpu=[0])
     spec = mla.CacheSpec(dtype=torch.float32)
     [keys] = metadata.Metadata(
