@@ -17,6 +17,21 @@ FP8_MAX = tl.constexpr(448.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
+# Four FP8 bytes become two pairs of float16. Each byte is extended by its sign to 16 bits, and shifted so that its
+# exponent ends where float16's does. Only in a NaN does adding one carry into the exponent's top bit, which makes it a
+# NaN there too. The others read 2^8 too small, subnormals included.
+WIDEN_FOUR = tl.constexpr("""{
+.reg .b32 a, b, c, d, factor;
+mov.b32 factor, 0x5C005C00;
+prmt.b32 a, $2, 0, 0x9180;    prmt.b32 b, $2, 0, 0xB3A2;
+shl.b32 a, a, 7;              shl.b32 b, b, 7;
+and.b32 a, a, 0xBF80BF80;     and.b32 b, b, 0xBF80BF80;
+add.u32 c, a, 0x00800080;     add.u32 d, b, 0x00800080;
+and.b32 c, c, 0x40004000;     and.b32 d, d, 0x40004000;
+or.b32 a, a, c;               or.b32 b, b, d;
+mul.rn.f16x2 $0, a, factor;   mul.rn.f16x2 $1, b, factor;
+}""")
+
 
 @triton.jit
 def scalar(value: tl.tensor) -> tl.tensor:
@@ -48,6 +63,8 @@ def widen(stored: tl.tensor) -> tl.tensor:
         wide = stored
     elif not INTERPRETED and cuda_capability_geq(8, 9):
         wide = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif not INTERPRETED and cuda_capability_geq(8, 0):
+        wide = tl.inline_asm_elementwise(WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=True, pack=4)
     else:
         # In float16's fields the same bits read 2^8 too small, subnormals included.
         bits = stored.to(tl.uint16)
