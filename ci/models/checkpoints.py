@@ -96,6 +96,23 @@ def deepseek(
     return _save(weights, path)
 
 
+def with_experts(path: Path, *, heads: int = 12) -> Path:
+    """A DeepSeek-V3 whose two layers have experts. A token's id alone chooses them, so rounding cannot."""
+    routing = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    sizes = SIZES | routing | {"first_k_dense_replace": 0, "moe_intermediate_size": 256, "q_lora_rank": 128}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads, "routed_scaling_factor": 1.5}
+    config = transformers.DeepseekV3Config(**sizes, topk_method="noaux_tc", scoring_func="sigmoid")
+    weights, experts = _random_model(config, path), routing["n_routed_experts"]
+    for name, weight in weights.items():
+        if ".experts." in name:
+            weight.normal_(std=weight.shape[1] ** -0.5)
+        if name.endswith(("o_proj.weight", "down_proj.weight")):  # The first columns keep the embedding's signs,
+            weight[:experts] = 0
+        elif name.endswith("mlp.gate.weight"):  # and each expert reads one, with a gain of its own.
+            weight.copy_(torch.eye(*weight.shape) * torch.linspace(0.5, 2, experts)[:, None])
+    return _save(weights, path)
+
+
 def kimi_linear(path: Path, *, heads: int = 6) -> Path:
     """A Kimi-Linear of one recurrent layer and one MLA layer."""
     recurrent = {

@@ -81,11 +81,13 @@ ENGINES = {
     "narrow-weights-extend": Engine("narrow", NARROW | OUR_PREFILL, REFERENCE),
     "fp8-linear": Engine("fp8-weights"),
     "fp8-linear-extend": Engine("fp8-weights", OUR_PREFILL),
+    "block-fp8": Engine("block-fp8"),
+    "block-fp8-extend": Engine("block-fp8", OUR_PREFILL),
     "kimi": Engine("kimi-linear", OUR_PREFILL),
     "kimi-k3": Engine("kimi-linear", {"language_model_only": True}, extras=("k3",)),
-    "connector": Engine("12-heads", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
+    "connector": Engine("experts", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
     "offload": Engine("12-heads", {"kv_offloading_size": 1 / 32, "num_gpu_blocks_override": 16}, extras=("offload",)),
-    "data-parallel": Engine("12-heads", IN_PROCESS, REFERENCE, ("data-parallel",)),
+    "data-parallel": Engine("block-fp8", IN_PROCESS, REFERENCE, ("data-parallel",)),
 }
 
 
@@ -113,6 +115,10 @@ class Outcome:
 
 def run(engine, model, folder):
     outcome = Outcome()
+    if engine.checkpoint == "block-fp8":
+        model = models.as_block_fp8(model, folder / "fp8")
+        if not ON_GPU:
+            allow_float32_beside_fp8()
     with contextlib.ExitStack() as cleanup:
         if "data-parallel" in engine.extras:
             start_second_rank(model)
@@ -163,7 +169,7 @@ def exercise(engine, model, folder, outcome, cleanup):
         return ask("compiled_kernels") if ON_GPU or not ours else Counter(name for name, _ in variants)
 
     outcome.facts = ask("describe")
-    if not ours and not ON_GPU:  # Its cache write is a CUDA kernel.
+    if not ours and not ON_GPU:  # Its kernels do not run here.
         return
     outcome.early_kernels = kernels()
     ask("watch_steps")
@@ -267,6 +273,13 @@ def start_second_rank(model):
     os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_RANK="0", VLLM_DP_RANK_LOCAL="0")
     os.environ.update(VLLM_DP_MASTER_IP="127.0.0.1", VLLM_DP_MASTER_PORT=str(get_open_port()))
     multiprocessing.get_context("fork").Process(target=serve, daemon=True).start()
+
+
+def allow_float32_beside_fp8():
+    """The products that stand in on a CPU take it, and the answers can then be held to transformers' exactly."""
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])
 
 
 def overlook_other_engines():

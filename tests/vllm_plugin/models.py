@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from ci.models import checkpoints
 
 HIDDEN = checkpoints.SIZES["hidden_size"]
+BLOCK, IS_QUANTISED = 128, re.compile(r"_proj(_with_mqa)?\.weight$")
+BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 
 
 def twelve_heads(path):
@@ -26,6 +29,30 @@ def narrow(make, path):
     return write(path, config, weights)
 
 
+def rounded_to_blocks(make, path):
+    """Block-FP8 holds its weights exactly, so transformers reads them as they are."""
+    config, weights = read(make(path))
+    for name in filter(IS_QUANTISED.search, weights):
+        weights[name].copy_(in_blocks(weights[name])[2])
+    return write(path, config, weights)
+
+
+def as_block_fp8(rounded, path):
+    """The same model as DeepSeek publishes its own: e4m3, with a scale for each block of 128 by 128."""
+    config, weights = read(rounded)
+    for name in list(filter(IS_QUANTISED.search, weights)):
+        weights[name], weights[f"{name}_scale_inv"], _ = in_blocks(weights[name])
+    return write(path, config | {"quantization_config": BLOCK_FP8}, weights)
+
+
+def in_blocks(weight):
+    """The stored values, their scales, and the product. Neighbouring blocks have other scales."""
+    rows, columns = (torch.arange(size) // BLOCK for size in weight.shape)
+    scales = 2.0 ** -(5 + (rows[:, None] + 2 * columns) % 3)
+    stored = (weight / scales).to(torch.float8_e4m3fn)
+    return stored, scales[::BLOCK, ::BLOCK].contiguous(), stored.float() * scales
+
+
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
     "narrow": functools.partial(narrow, checkpoints.deepseek),
@@ -33,6 +60,8 @@ CHECKPOINTS = {
     "scales": functools.partial(checkpoints.deepseek, scales=True),
     "mtp-scales": functools.partial(checkpoints.deepseek, mtp=True, scales=True),
     "12-heads": twelve_heads,
+    "experts": checkpoints.with_experts,
+    "block-fp8": functools.partial(rounded_to_blocks, checkpoints.with_experts),
     "kimi-linear": checkpoints.kimi_linear,
     "fp8-weights": checkpoints.deepseek,
     "fp8-cache": checkpoints.deepseek,
@@ -83,6 +112,19 @@ def dspark_drafter(deepseek, path):
     config |= {"architectures": ["K3DSparkModel"], "model_type": "k3_dspark", "num_hidden_layers": 1}
     config |= {"target_layer_ids": [0], "num_target_layers": 1, "target_hidden_size": HIDDEN}
     config |= {"markov_rank": 64, "mask_token_id": 2, "n_routed_experts": 0}
+    return write(path, config, draft)
+
+
+def dense_drafter(sparse, path):
+    """A sparse model's draft layer without its indexer, as an EAGLE drafter."""
+    config, weights = read(sparse)
+    own = {name.removeprefix("model.layers.2."): weight for name, weight in weights.items() if ".layers.2." in name}
+    outer = {"enorm": "enorm", "hnorm": "hnorm", "fc": "eh_proj", "norm": "shared_head.norm"}
+    outer |= {"embed_tokens": "embed_tokens", "lm_head": "shared_head.head"}
+    draft = {f"{name}.weight": own.pop(f"{source}.weight") for name, source in outer.items()}
+    draft |= {f"layers.0.{name}": weight for name, weight in own.items() if ".indexer." not in name}
+    config = {key: value for key, value in config.items() if not key.startswith("index_") and "layer_types" not in key}
+    config |= {"architectures": ["EagleDeepSeekMTPModel"], "model_type": "deepseek_v3", "num_hidden_layers": 1}
     return write(path, config, draft)
 
 

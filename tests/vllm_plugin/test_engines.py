@@ -26,6 +26,7 @@ else:
     }
     UNAVAILABLE |= dict.fromkeys(["kimi", "kimi-k3", "dspark", "dspark-fp8"], "vLLM's Kimi layers need CUDA")
     UNAVAILABLE |= dict.fromkeys(["fp8-linear", "fp8-linear-extend"], "vLLM's FP8 linear layers need CUDA")
+    UNAVAILABLE |= dict.fromkeys(["block-fp8", "block-fp8-extend"], "here the data-parallel engine has these weights")
 
 
 def each(*names):
@@ -88,6 +89,7 @@ def with_fp8_keys(model):
     return model
 
 
+BLOCK_FP8 = {"up_projections": {torch.float8_e4m3fn}, "experts": [torch.float8_e4m3fn] * 2}
 FACTS = {
     "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
     "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}, "compilation": "VLLM_COMPILE"},
@@ -95,10 +97,10 @@ FACTS = {
     "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
     "fp8-query": {"fp8_query": {True}, "prefill_backends": {"FLASH_ATTN" if ON_GPU else "MLA_CORE"}},
     "huge-pages-unfused": {"page_sizes": {10000}, "layers": {"MLAAttention"}, "heads": {12}},
-    "connector": {"layers": {"FusedAttention"}},
+    "connector": {"layers": {"FusedAttention"}, "experts": [torch.bfloat16 if ON_GPU else torch.float32] * 2},
     "offload": {"layers": {"FusedAttention"}},
     "micro-batches": {"heads": {6}},
-    "data-parallel": {"heads": {12}},
+    "data-parallel": BLOCK_FP8 | {"heads": {12}},
     "context-parallel": {"heads": {8}, "layers": {"FusedAttention"}},
     "context-parallel-fp8": {"heads": {8}, "fp8_query": {True}, "prefill_backends": {"MLA_CORE"}},
     "invariant": {"layers": {"FusedAttention"}},
@@ -110,6 +112,8 @@ FACTS = {
     "narrow-weights-extend": {"up_projections": {torch.int8, torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
     "fp8-linear": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"FLASH_ATTN"}},
     "fp8-linear-extend": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
+    "block-fp8": BLOCK_FP8 | {"prefill_backends": {"FLASH_ATTN"}},
+    "block-fp8-extend": BLOCK_FP8 | {"prefill_backends": {"MLA_CORE"}},
     "kimi-k3": {"layers": {"MultiHeadLatentAttention"}, "output_gates": {True}},
     "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},
 }
@@ -135,7 +139,9 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
 
 
-@each("narrow-weights", "narrow-weights-extend", "fp8-linear", "fp8-linear-extend")
+@each(
+    *(name + end for name in ("narrow-weights", "fp8-linear", "block-fp8") for end in ("", "-extend")), "data-parallel"
+)
 def test_quantised_weights_expand_a_cached_prefix(name, outcome):
     """The last prompt adds too many tokens to be absorbed."""
     last = outcome(name).completions[-1]

@@ -22,7 +22,7 @@ class Probe:
         return [layer for layer in layers if hasattr(layer, "impl")]
 
     def describe(self) -> dict[str, Any]:
-        config, layers = self.vllm_config, self._layers()
+        config, layers, modules = self.vllm_config, self._layers(), self.model_runner.model.modules()
         return {
             "layers": {type(layer).__name__ for layer in layers},
             "backends": {layer.attn_backend.get_name() for layer in layers},
@@ -34,6 +34,7 @@ class Probe:
             "q_scales": {float(layer._q_scale) for layer in layers},
             "output_gates": {getattr(layer, "use_output_gate", False) for layer in layers},
             "up_projections": {layer.impl.kv_b_proj.weight.dtype for layer in layers},
+            "experts": [layer.w2_weight.dtype for layer in modules if hasattr(layer, "w2_weight")],
             "prefix_caching": config.cache_config.enable_prefix_caching,
             "graphs": config.compilation_config.cudagraph_mode.name,
             "compilation": config.compilation_config.mode.name,

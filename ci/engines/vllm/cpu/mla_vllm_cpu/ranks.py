@@ -1,4 +1,4 @@
-"""Stand-ins for what vLLM's context parallelism and micro-batches need of a GPU."""
+"""Stand-ins for what vLLM's context parallelism, micro-batches and data-parallel experts need of a GPU."""
 
 import contextlib
 from typing import Any
@@ -26,6 +26,22 @@ def allow_micro_batches() -> None:
     torch.cuda.set_stream = lambda stream: setattr(torch_utils._current_stream_tls, "value", stream)
     torch.cuda.set_stream(torch.cuda.Stream())
     ubatch_utils.create_sm_control_context = contextlib.nullcontext
+
+
+def allow_data_parallel_experts() -> None:
+    """The ranks pool their tokens, of which each has another number."""
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_tokens, _sum_own_tokens
+
+
+def _gather_tokens(self: Any, tensors: list[torch.Tensor], dim: int, sizes: list[int]) -> list[torch.Tensor]:
+    ranks: list[Any] = [None] * self.world_size
+    torch.distributed.all_gather_object(ranks, tensors, group=self.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*ranks, strict=True)]
+
+
+def _sum_own_tokens(self: Any, tensor: torch.Tensor, dim: int, sizes: list[int]) -> torch.Tensor:
+    torch.distributed.all_reduce(tensor, group=self.cpu_group)
+    return tensor.split(sizes, dim)[self.rank_in_group]
 
 
 def _gather_prefixes(
