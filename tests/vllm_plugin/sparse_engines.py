@@ -4,7 +4,7 @@ from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.engine import ON_GPU
 from ci.engines.vllm.probe import Probe
 from ci.models import checkpoints, sparse_weights
-from tests.vllm_plugin import drafts
+from tests.vllm_plugin import drafts, models
 from tests.vllm_plugin.engines import LAZY_CACHE, OUR_PREFILL, REFERENCE, Engine, Outcome, overlook_other_engines
 from tests.vllm_plugin.models import MTP
 
@@ -23,14 +23,16 @@ if not ON_GPU:
     DRAFTS |= {"attention_config": {"sparse_mla_force_mqa": True}}
 RAGGED_AND_SHARED = MTP | {"enable_adaptive_verification": True, "index_share_for_mtp_iteration": True}
 SHARED_PREFILLS = {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q_min_tokens": 64}}
+SPARSE_NAME = {"attention_backend": "MLA_CORE_SPARSE"}  # The others are given MLA_CORE.
 
 ENGINES = {
     "padded-mtp": Engine("v3.2-mtp", DRAFTS, REFERENCE | PADDED),
     "glm-packed": Engine("glm-5", {"kv_cache_dtype": "fp8_ds_mla"}, PADDED),
-    "two-ranks": Engine("glm-5", SHARED_PREFILLS, REFERENCE),
+    "two-ranks": Engine("glm-5", SHARED_PREFILLS | SPARSE_NAME, REFERENCE),
+    "dense-drafter": Engine("v3.2-mtp", DRAFTS, REFERENCE, ("dense drafter",)),
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
-    "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}),
+    "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"} | SPARSE_NAME),
     "fp8_e4m3": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}),
     "fp8-query": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}, {"MLA_FP8_QUERY": "on"}),
 }
@@ -67,13 +69,18 @@ class SparseProbe(Probe):
 
 def start(model, **options):
     vllm_engine.load_classes("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
-    return vllm_engine.start(model, **{"attention_backend": "MLA_CORE_SPARSE"} | options)
+    return vllm_engine.start(model, **options)
 
 
 def run(engine, model, folder):
     if "kv_cache_memory_bytes" in engine.options:
         overlook_other_engines()
-    llm = start(model, worker_extension_cls=f"{__name__}.SparseProbe", **engine.options)
+    options = dict(engine.options)
+    if "dense drafter" in engine.extras:
+        vllm_engine.load_classes("EagleDeepSeekMTPModel")
+        drafter = models.dense_drafter(model, folder / "drafter")
+        options["speculative_config"] = MTP | {"method": "eagle", "model": str(drafter)}
+    llm = start(model, worker_extension_cls=f"{__name__}.SparseProbe", **options)
 
     def ask(method):
         return llm.collective_rpc(method)[0]
@@ -87,7 +94,7 @@ def run(engine, model, folder):
     outcome.replayed_lengths = lengths
     if "speculative_config" in engine.options:
         outcome.accepted_drafts = drafts.accepted_shares(llm)
-    if ON_GPU and "attention_backend" not in engine.options:
+    if ON_GPU and options.get("attention_backend", "MLA_CORE"):
         ask("start_trace")
         vllm_engine.generate(llm, [[8, 9, 10]])
         outcome.trace = ask("stop_trace")

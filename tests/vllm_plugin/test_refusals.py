@@ -65,7 +65,8 @@ def reasons_for_what_needs_gpus(model):
             return Backend.validate_configuration(device_capability=DeviceCapability(9, 0), **options._asdict())
 
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True
-    found = {name: reasons(**{name: True}) for name in ("use_pcp", "use_sparse", "has_sliding_window")}
+    found = {name: reasons(**{name: True}) for name in ("use_pcp", "has_sliding_window")}
+    found["beside a sparse model"] = reasons("fp8_ds_mla")
     found["plain"] = reasons(use_kv_connector=True, use_dcp=True, use_non_causal=True, use_batch_invariant=True)
     architecture, config.model_config._architecture = config.model_config.architecture, "KimiLinearForCausalLM"
     found["Kimi in FP8"] = reasons("fp8")
@@ -88,7 +89,10 @@ def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
         "plain": [],
         "references": ["MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"],
         "use_pcp": ["PCP not supported: drop --prefill-context-parallel-size"],
-        "use_sparse": ["sparse not supported: use --attention-backend MLA_CORE_SPARSE"],
+        "beside a sparse model": [
+            "kv_cache_dtype not supported: fp8_ds_mla is for sparse layers, so use --kv-cache-dtype auto or fp8_e4m3 "
+            'or, if only the drafter is dense, give it its own "kv_cache_dtype" in --speculative-config'
+        ],
         "has_sliding_window": [
             "sliding window not supported: drop --attention-backend MLA_CORE or, if only the drafter has one, "
             'give the drafter its own "attention_backend" in --speculative-config'

@@ -13,7 +13,8 @@ from tests.vllm_plugin.sparse_engines import CHECKPOINTS, ENGINES
 
 pytestmark = pytest.mark.slow
 
-UNAVAILABLE = {} if ON_GPU else dict.fromkeys(ENGINES.keys() - {"padded-mtp", "two-ranks"}, "needs a GPU")
+ON_CPU = {"padded-mtp", "two-ranks", "dense-drafter"}
+UNAVAILABLE = {} if ON_GPU else dict.fromkeys(ENGINES.keys() - ON_CPU, "needs a GPU")
 if torch.cuda.device_count() == 1:
     UNAVAILABLE["two-ranks"] = "needs two GPUs, or none"
 
@@ -75,6 +76,11 @@ FACTS = {
     "padded-mtp": {"padded": {True}, "indexers": 3},
     "glm-packed": {"padded": {True}, "indexers": 1, "token_bytes": {656}, "heads": {8}},
     "two-ranks": {"heads": {4}, "indexers": 1, "heads_met": {4, 8}},
+    "dense-drafter": {
+        "indexers": 2,
+        "backends": {"MLA_CORE", "MLA_CORE_SPARSE"},
+        "layers": {"FusedAttention", "DeepseekV32Attention" if ON_GPU else "MLAAttention"},
+    },
     "ragged-mtp": {"padded": {False}, "indexers": 3},
     "12-heads": {"heads": {12}, "lazy_cache": True, "prefill_backends": {"MLA_CORE"}},
     "fp8": {"token_bytes": {656}, "fp8_query": {False}},
@@ -85,9 +91,9 @@ FACTS = {
 
 @each(*ENGINES)
 def test_settings_take_effect(name, outcome):
-    facts, expected = outcome(name).facts, FACTS[name] | {"backends": {"MLA_CORE_SPARSE"}}
+    facts, expected = outcome(name).facts, {"backends": {"MLA_CORE_SPARSE"}} | FACTS[name]
     if ON_GPU:
-        expected |= {"graphs": "FULL_AND_PIECEWISE", "layers": {"DeepseekV32Attention"}}
+        expected = {"graphs": "FULL_AND_PIECEWISE", "layers": {"DeepseekV32Attention"}} | expected
     assert {key: facts[key] for key in expected} == expected
     assert [completion.cached_tokens > 0 for completion in outcome(name).completions][:5] == [False] * 4 + [True]
 
@@ -97,7 +103,7 @@ def test_the_flag_leaves_the_format_of_the_cache_as_it_is(name, outcome):
     assert outcome(name).facts["token_bytes"] == outcome(name, stock=True).facts["token_bytes"]
 
 
-@each("padded-mtp")
+@each("padded-mtp", "dense-drafter")
 def test_drafts_are_accepted_at_every_depth(name, outcome):
     drafts.assert_accepted_at_every_depth(name, outcome(name).accepted_drafts)
 

@@ -14,7 +14,7 @@ from tests.vllm_plugin import sparse_engines
 
 pytestmark = pytest.mark.slow
 
-DROP = "drop --attention-backend MLA_CORE_SPARSE"
+DROP = "drop --attention-backend"
 BLOCK_SIZE = "block_size not supported: give a --block-size or MLA_PAGE_SIZE that is a multiple of 64"
 # Variables, what vLLM says of the layer, and how the one reason begins.
 REFUSALS = {
@@ -84,13 +84,9 @@ def start(model, backend):
     sparse_engines.start(model, attention_backend=backend)
 
 
-def test_each_name_points_to_the_other(pool, model, checkpoint, tmp_path):
-    dense = pool.submit(vllm_engine.run, start, model, "MLA_CORE", log=tmp_path / "dense")
-    sparse = pool.submit(vllm_engine.run, start, checkpoint("deepseek"), "mla_core_sparse", log=tmp_path / "sparse")
-    with pytest.raises(ValueError, match="'sparse not supported: use --attention-backend MLA_CORE_SPARSE'"):
-        dense.result()
-    with pytest.raises(ValueError, match="non-sparse not supported: use --attention-backend MLA_CORE or"):
-        sparse.result()
+def test_the_sparse_name_points_a_dense_model_to_the_other(pool, checkpoint, tmp_path):
+    with pytest.raises(ValueError, match="non-sparse not supported: use --attention-backend MLA_CORE, which"):
+        vllm_engine.run(start, checkpoint("deepseek"), "mla_core_sparse", log=tmp_path / "log")
 
 
 def pickled_name():

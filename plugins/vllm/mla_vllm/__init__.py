@@ -69,10 +69,20 @@ def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:
     settle_page_size(*args)
 
 
-# A model with kernels of its own never imports the backend, so nothing there could refuse it. Without a flag that
-# names us, these two only pass the call on.
+def _for_the_layer(
+    select: Callable[..., Any], backend: Any, attn_selector_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """vLLM wants another class for a sparse layer than for a dense one. MLA_CORE stands for whichever fits."""
+    if backend is not None and backend.name == NAME and attn_selector_config.use_sparse:
+        backend = _attention_backend(SPARSE_NAME)
+    return select(backend, attn_selector_config, *args, **kwargs)
+
+
+# These act before the backend is imported, which a model with kernels of its own never does. Without a flag that
+# names us, they only pass the call on.
 FLAG_HOOKS: dict[str, Callable[..., Any]] = {
     "engine.arg_utils.EngineArgs.create_engine_config": _after_configuring,
+    "v1.attention.selector._cached_get_attn_backend": _for_the_layer,
     "platforms.interface.Platform.update_block_size_for_backend": _after_loading,
 }
 

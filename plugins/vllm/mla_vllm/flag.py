@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mla_vllm import BACKENDS, NAME
+from mla_vllm import BACKENDS, NAME, SPARSE_NAME
 
 # How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
 OWN_KERNELS = ("DeepseekV4", "Dots3Note", "HYV4Flash")
@@ -37,7 +37,8 @@ def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: b
         names = names | draft_names
     used = {layer.get_attn_backend().get_name() for layer in layers}
     model = config.model_config.architecture
-    for name in sorted(names - used):
+    taken = used | {NAME} if SPARSE_NAME in used else used
+    for name in sorted(names - taken):
         theirs = f"its layers use {', '.join(sorted(used))}" if used else "it has no attention layers"
         raise ValueError(f"no layer of {model} took {name}; {theirs}: drop --attention-backend {name}")
     prefillers = [layer for layer in layers if _prefill_name(layer) == NAME]

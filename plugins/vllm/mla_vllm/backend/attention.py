@@ -55,7 +55,7 @@ class Backend(MLACommonBackend):
     def validate_configuration(cls, **options: Any) -> list[str]:
         inherited = super().validate_configuration(**options | {"block_size": None})  # Ours says more about it.
         ours = refusals.refusals(get_current_vllm_config(), options["dtype"], options["kv_cache_dtype"])
-        return [*map(refusals.with_way_out, inherited), *ours]
+        return [*(refusals.with_way_out(reason, options["kv_cache_dtype"]) for reason in inherited), *ours]
 
 
 class Impl(EngineMemory, MLACommonImpl):

@@ -24,17 +24,22 @@ ANY_LAYOUT_MODELS = frozenset(
 KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
 
 DRAFTER = 'give the drafter its own "attention_backend" in --speculative-config'
+ONLY_SPARSE = (
+    "fp8_ds_mla is for sparse layers, so use --kv-cache-dtype auto or fp8_e4m3 or, if only the drafter is dense, "
+    'give it its own "kv_cache_dtype" in --speculative-config'
+)
 # vLLM's own checks name what is unsupported; these say how to turn it off.
 WAYS_OUT = {
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto or fp8",
     "PCP not supported": "drop --prefill-context-parallel-size",
-    "sparse not supported": "use --attention-backend MLA_CORE_SPARSE",
     "sliding window not supported": f"drop --attention-backend MLA_CORE or, if only the drafter has one, {DRAFTER}",
     "non-MLA not supported": f"drop --attention-backend MLA_CORE or, if the model has MLA, {DRAFTER}",
 }
 
 
-def with_way_out(reason: str) -> str:
+def with_way_out(reason: str, cache_dtype: str | None) -> str:
+    if (reason, cache_dtype) == ("kv_cache_dtype not supported", "fp8_ds_mla"):  # A sparse model's `fp8` becomes that.
+        return f"{reason}: {ONLY_SPARSE}"
     return f"{reason}: {WAYS_OUT.get(reason, 'drop --attention-backend MLA_CORE')}"
 
 

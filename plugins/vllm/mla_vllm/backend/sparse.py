@@ -32,9 +32,9 @@ MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel
 INDEXER_PAGE = 64
 LIST_MULTIPLE = 128  # The tile of vLLM's kernel that turns positions into rows.
 
-DROP = f"drop --attention-backend {SPARSE_NAME}"
+DROP = "drop --attention-backend"  # Either name leads here.
 WAYS_OUT = {
-    "non-sparse not supported": f"use --attention-backend {NAME} or, if the model is sparse, {refusals.DRAFTER}",
+    "non-sparse not supported": f"use --attention-backend {NAME}, which serves dense and sparse layers",
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8_e4m3",
