@@ -1,97 +1,114 @@
-"""Decode tokens per second and time to first token in SGLang: mla_core beside stock backends, on one GPU.
+"""A whole model in SGLang: mla_core beside the default backend, under decode graphs and the overlap scheduler."""
 
-The model and the batches are those of the vLLM comparison, under decode graphs and the overlap scheduler. All
-engines start side by side; then each has the GPU to itself in turn.
-"""
-
+import asyncio
 import functools
 import itertools
-import tempfile
-import time
-from pathlib import Path
 from typing import Any
 
-from ci.engines import throughput
+from ci.engines import answers, processes, throughput
 from ci.engines.sglang import engine as sglang_engine
-from ci.engines.throughput import DECODE_STEPS, STEP_TOKENS, TRAFFIC, Engine, Timing, Timings, Turn
+from ci.engines.sglang.engine import ON_GPU
+from ci.engines.throughput import Setup
+from ci.engines.traffic import Progress, Tops
+from ci.models import seeded
 
-OURS = "mla_core"
-
-
-def time_batch(llm: Any, prompts: list[list[int]], steps: int = DECODE_STEPS) -> Timing:
-    """SGLang finishes a batch's prefills before it decodes, so decode is timed from the last first token to the end."""
-    sampling = {"temperature": 0, "max_new_tokens": steps + 1, "ignore_eos": True}
-    tokens: dict[int, int] = {}
-    began = time.perf_counter()
-    answers = llm.generate(input_ids=prompts, sampling_params=sampling, stream=True)
-    while len(tokens) < len(prompts):
-        answer = next(answers)
-        tokens[answer["index"]] = answer["meta_info"]["completion_tokens"]
-    decoding, remaining = time.perf_counter(), len(prompts) * (steps + 1) - sum(tokens.values())
-    *_, last = answers
-    rate = remaining / (time.perf_counter() - decoding)
-    if last["meta_info"]["completion_tokens"] != steps + 1:
-        raise RuntimeError(f"a request ended early: {last['meta_info']}")
-    return Timing(decoding - began, rate)
+FORCING_BIAS = 60.0  # Beyond any logit, and yet the other tokens' probabilities stay within float32.
 
 
-def start(engine: Engine, folder: Path) -> Any:
-    return sglang_engine.start(
-        folder,
-        attention_backend=engine.backend,
-        load_format="dummy",
-        kv_cache_dtype="fp8_e4m3" if engine.cache == "fp8" else "auto",
-        context_length=max(length for _, length in TRAFFIC.values()) + 2 * DECODE_STEPS,
-        max_total_tokens=max(requests * (length + 3 * DECODE_STEPS) for requests, length in TRAFFIC.values()),
-        mem_fraction_static=0.95,
-        max_running_requests=64,
-        chunked_prefill_size=STEP_TOKENS,
-        disable_radix_cache=True,
-        disable_prefill_cuda_graph=True,  # It would hold a stock backend to the absorbed path.
-        cuda_graph_bs_decode=[1, 64],
-        stream_interval=DECODE_STEPS,  # The first token and the last.
-        sleep_on_idle=True,
-    )
+class Server:
+    """The scheduler runs in a process of its own. Requests reach it, and answers this one, only while `poll` waits."""
+
+    def __init__(self, setup: Setup, backend: str | None) -> None:
+        from sglang.srt.entrypoints.engine import Engine
+
+        Engine.run_scheduler_process_func = staticmethod(functools.partial(_run_scheduler, setup.config is not None))
+        self.llm = sglang_engine.start(setup.model, **_options(setup, backend) | setup.options)
+        self.vocabulary = self.llm.tokenizer_manager.model_config.vocab_size
+        self.backend = self.llm.get_server_info()["attention_backend"]
+        self.numbers, self.live, self.reports = itertools.count(), set[asyncio.Task](), asyncio.Queue[Any]()
+
+    def submit(self, prompt: list[int], new_tokens: int, every: int = 1) -> int:
+        number, sampling = next(self.numbers), _greedy(new_tokens, stream_interval=every)
+        self.live.add(self.llm.loop.create_task(self._follow(number, prompt, sampling)))
+        return number
+
+    async def _follow(self, number: int, prompt: list[int], sampling: dict[str, Any]) -> None:
+        reported = 0
+        try:
+            async for answer in await self.llm.async_generate(input_ids=prompt, sampling_params=sampling, stream=True):
+                info = answer["meta_info"]
+                tokens, reported = info["completion_tokens"] - reported, info["completion_tokens"]
+                ending = info["finish_reason"]
+                if ending and ending["type"] == "abort":
+                    raise RuntimeError(f"SGLang aborted a request: {ending}")
+                self.reports.put_nowait(Progress(number, tokens, info["cached_tokens"], ending is not None))
+        except Exception as error:
+            self.reports.put_nowait(error)
+
+    def poll(self) -> list[Progress]:
+        reports = [self.llm.loop.run_until_complete(self.reports.get())]
+        reports += [self.reports.get_nowait() for _ in range(self.reports.qsize())]
+        for report in reports:
+            if isinstance(report, Exception):
+                raise report
+        return reports
+
+    def drop_all(self) -> None:
+        while self.live:  # Again, for a request that was still on its way to the scheduler.
+            self.llm.tokenizer_manager.abort_request(abort_all=True)
+            _, self.live = self.llm.loop.run_until_complete(asyncio.wait(self.live, timeout=0.2))
+        self.llm.get_server_info()  # The scheduler answers between steps.
+        self.reports = asyncio.Queue()
+
+    def score(self, prompts: list[list[int]], token: int, steps: int) -> list[Tops]:
+        sampling = _greedy(steps, logit_bias={str(token): FORCING_BIAS})
+        request = sglang_engine.request(prompts) | {"sampling_params": sampling, "top_logprobs_num": answers.TOP_TOKENS}
+        return [
+            completion.logprobs for completion in map(sglang_engine.completion, prompts, self.llm.generate(**request))
+        ]
 
 
-def measure(engine: Engine, folder: Path, turn: Turn) -> dict[str, Timing]:
-    """An engine holds its scratch only during its own turn."""
-    llm, long_prompt = start(engine, folder), throughput.prompts(1, STEP_TOKENS + 256)
-    for prompts in (long_prompt, throughput.prompts(64, 32)):  # Compiles what start-up has left.
-        time_batch(llm, prompts, steps=2)
-    llm.flush_cache()
-    with turn.take():
-        time_batch(llm, long_prompt, steps=2)  # Takes the scratch again.
-        timings = throughput.time_traffic(functools.partial(time_batch, llm))
-        print(engine, timings, flush=True)
-        llm.flush_cache()
-    return timings
+def _options(setup: Setup, backend: str | None) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "attention_backend": backend,
+        "context_length": setup.context + 64,
+        "max_total_tokens": setup.cache_tokens,
+        "max_running_requests": setup.scale.requests,
+        "chunked_prefill_size": setup.scale.step_tokens,
+        "sleep_on_idle": True,
+    }
+    if setup.config:
+        options["load_format"] = "dummy"
+    if ON_GPU:
+        options["cuda_graph_bs_decode"] = sorted({case.requests for case in setup.cases.values()})
+        options["disable_prefill_cuda_graph"] = True  # It would hold a stock backend to the absorbed path.
+        if setup.config:  # Other kernels for experts rearrange the weights, into a copy for each layer.
+            options |= {"mem_fraction_static": 0.95, "moe_runner_backend": "triton"}
+        else:
+            options |= {"dtype": "auto", "mem_fraction_static": None}
+    return options
 
 
-def compare(engines: list[Engine], root: Path) -> Timings:
-    folders = {engine: throughput.write_config(engine.heads, root / "-".join(map(str, engine))) for engine in engines}
-
-    def run(engine: Engine, turn: Turn) -> dict[str, Timing]:
-        return sglang_engine.run(measure, engine, folders[engine], turn, log=folders[engine] / "log")
-
-    return throughput.take_turns(engines, run)
+def _greedy(new_tokens: int, **options: Any) -> dict[str, Any]:
+    return {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True} | options
 
 
-def main() -> int:
-    parser = throughput.parser(__doc__)
-    parser.add_argument("--stock", type=str.lower, nargs="+", default=["triton"], help="the backends to compare with")
-    options = parser.parse_args()
-    if not sglang_engine.ON_GPU:
-        parser.error("this needs a GPU, and there is none")
-    if OURS in options.stock:
-        parser.error(f"--stock names the backends to compare {OURS} with")
-    backends = OURS, *options.stock
-    engines = [Engine(*parts) for parts in dict.fromkeys(itertools.product(options.heads, options.cache, backends))]
-    with tempfile.TemporaryDirectory() as root:
-        timings = compare(engines, Path(root))
-    throughput.report(timings, OURS, options.json)
-    return int(len(timings) < len(engines))
+def _run_scheduler(is_seeded: bool, *args: Any, **options: Any) -> None:
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+    from sglang.srt.managers import scheduler
+    from sglang.srt.model_loader import loader
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
 
+    if is_seeded:
+        seeded.share_experts(UnquantizedFusedMoEMethod)
+        loader.initialize_dummy_weights = seeded.draw_weights
+    if not ON_GPU:  # The default here reads all keys from the cache, so it can only absorb.
+        AttentionBackendRegistry.register("torch_native", lambda layer, batch: AttnForwardMethod.MLA)
+    scheduler.run_scheduler_process(*args, **options)
+
+
+ENGINE = throughput.Engine("mla_core", sglang_engine.RUNNER, Server)
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    processes.exit_on_signals()
+    raise SystemExit(throughput.main(__doc__, ENGINE))

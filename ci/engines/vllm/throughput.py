@@ -1,135 +1,106 @@
-"""Decode tokens per second and time to first token in vLLM: MLA_CORE beside the stock backends, on one GPU.
+"""A whole model in vLLM: MLA_CORE beside the default backend, under vLLM's own compilation, graphs and scheduling."""
 
-vLLM keeps its default compilation, graphs and scheduling. All engines start side by side; then each has the GPU to
-itself in turn.
-"""
-
-import functools
-import statistics
-import tempfile
-import time
-import uuid
-from pathlib import Path
+import itertools
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
+import torch
 
-from ci.engines import throughput
-from ci.engines.throughput import DECODE_STEPS, LAYERS, STEP_TOKENS, TRAFFIC, Engine, Timing, Turn
+from ci.engines import answers, processes, throughput
+from ci.engines.throughput import Setup
+from ci.engines.traffic import Progress, Tops
 from ci.engines.vllm import engine as vllm_engine
+from ci.engines.vllm.engine import ON_GPU
+from ci.models import seeded
 
-OURS = "MLA_CORE"
-BACKENDS = {"bf16": [OURS, "FLASH_ATTN_MLA", "FLASHMLA"], "fp8": [OURS, "FLASHMLA"]}
-
-GraphTimes = dict[str, float]  # Milliseconds on the GPU for one decode step, by the name of the batch.
-Measured = tuple[dict[str, Timing], GraphTimes]
+STEPS_IN_FLIGHT = 3
 
 
-def time_batch(llm: Any, prompts: list[list[int]], by_requests: dict[int, float]) -> Timing:
-    """Decode is timed only while every request is decoding, as the median over windows of 16 steps."""
+class Server:
+    """The engine runs in this process, so nothing happens between two calls."""
+
+    def __init__(self, setup: Setup, backend: str | None) -> None:
+        if torch.__version__.startswith("2.11."):
+            _bridge_to_older_torch()
+        if setup.config:
+            vllm_engine.load_classes(*setup.config["architectures"])
+        self.llm = vllm_engine.start(setup.model, **_options(setup, backend) | setup.options)
+        self.engine, self.numbers, self.live = self.llm.llm_engine, itertools.count(), set[str]()
+        self.vocabulary = self.llm.model_config.get_vocab_size()
+        self.backend = self.llm.collective_rpc(_backends)[0]
+
+    def submit(self, prompt: list[int], new_tokens: int, every: int = 1) -> int:
+        from vllm.sampling_params import RequestOutputKind
+
+        number, sampling = next(self.numbers), _greedy(new_tokens, output_kind=RequestOutputKind.DELTA)
+        self.engine.add_request(str(number), {"prompt_token_ids": prompt}, sampling)
+        self.live.add(str(number))
+        return number
+
+    def poll(self) -> list[Progress]:
+        return [
+            Progress(int(out.request_id), len(out.outputs[0].token_ids), out.num_cached_tokens or 0, out.finished)
+            for out in self.engine.step()
+        ]
+
+    def drop_all(self) -> None:
+        self.engine.abort_request(list(self.live))
+        self.live.clear()
+        for _ in range(STEPS_IN_FLIGHT):
+            self.engine.step()
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    def score(self, prompts: list[list[int]], token: int, steps: int) -> list[Tops]:
+        sampling = _greedy(steps, logprobs=answers.TOP_TOKENS, allowed_token_ids=[token])
+        results = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+        steps_of = (result.outputs[0].logprobs for result in results)
+        return [[{token: entry.logprob for token, entry in top.items()} for top in tops] for tops in steps_of]
+
+
+def _options(setup: Setup, backend: str | None) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "attention_backend": backend,
+        "max_model_len": setup.context,
+        "max_num_seqs": setup.scale.requests,
+        "max_num_batched_tokens": setup.scale.step_tokens,
+        "enable_prefix_caching": True,
+    }
+    if not ON_GPU:  # vLLM has no default that could run here, and this one takes no float32.
+        options |= {"attention_backend": backend or "TRITON_MLA", "dtype": "float16"}
+    elif setup.config:
+        options |= {"worker_cls": "ci.engines.vllm.worker.FrugalWorker", "gpu_memory_utilization": 0.02}
+        # Other kernels for experts rearrange the weights, into a copy for each layer.
+        options["kernel_config"] = vllm_engine.OPTIONS["kernel_config"] | {"moe_backend": "triton"}
+    else:
+        options |= {"dtype": "auto", "kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.9}
+    if setup.config:
+        options |= {"load_format": "dummy", "worker_extension_cls": "ci.engines.vllm.seeded_weights.Extension"}
+        options["kv_cache_memory_bytes"] = setup.cache_tokens * seeded.token_bytes(setup.config, torch.bfloat16)
+    return options
+
+
+def _bridge_to_older_torch() -> None:
+    """vLLM pins a later torch than the one on which the kernels are measured, and uses two things that this lacks."""
+    from torch.fx.passes import split_module as fx
+
+    split = fx.split_module
+    vars(fx)["split_module"] = lambda *args, tuple_return=False, **kwargs: split(*args, **kwargs)
+    vars(torch.accelerator)["empty_host_cache"] = lambda: None
+
+
+def _greedy(new_tokens: int, **options: Any) -> Any:
     from vllm import SamplingParams
-    from vllm.sampling_params import RequestOutputKind
 
-    engine, requests = llm.llm_engine, len(prompts)
-    sampling = SamplingParams(
-        temperature=0,
-        max_tokens=2 * DECODE_STEPS,
-        ignore_eos=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
-    )
-    began = time.perf_counter()
-    for prompt in prompts:
-        engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
-    answered: set[str] = set()
-    while len(answered) < requests:
-        answered.update(output.request_id for output in engine.step())
-    first_token = time.perf_counter() - began
-
-    rates = []
-    for _ in range(DECODE_STEPS // 16):
-        began, tokens = time.perf_counter(), 0
-        while tokens < 16 * requests:
-            tokens += sum(len(output.outputs[0].token_ids) for output in engine.step())
-        rates.append(tokens / (time.perf_counter() - began))
-    engine.abort_request(list(answered))
-    by_requests[requests] = llm.collective_rpc("time_last_graph", args=(requests,))[0]
-    return Timing(first_token, statistics.median(rates))
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options)
 
 
-def start(engine: Engine, folder: Path) -> Any:
-    tokens = max(requests * (length + 2 * DECODE_STEPS + 128) for requests, length in TRAFFIC.values())
-    return vllm_engine.start(
-        throughput.write_config(engine.heads, folder),
-        attention_backend=engine.backend,
-        load_format="dummy",
-        kv_cache_dtype="fp8" if engine.cache == "fp8" else "auto",
-        kv_cache_memory_bytes=tokens * LAYERS * 576 * (1 if engine.cache == "fp8" else 2),
-        max_model_len=max(length for _, length in TRAFFIC.values()) + 2 * DECODE_STEPS,
-        max_num_seqs=64,
-        max_num_batched_tokens=STEP_TOKENS,
-        enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": [1, 64]},
-        worker_cls="ci.engines.vllm.worker.FrugalWorker",
-    )
+def _backends(worker: Any) -> str:
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    return ", ".join(sorted({layer.attn_backend.get_name() for layer in layers if hasattr(layer, "kv_b_proj")}))
 
 
-def measure(engine: Engine, folder: Path, turn: Turn) -> Measured:
-    llm = start(engine, folder)
-    try:
-        with turn.take():
-            by_requests: dict[int, float] = {}
-            # The first request compiles what vLLM leaves to it.
-            time_batch(llm, throughput.prompts(1, STEP_TOKENS + 256), by_requests)
-            timings = throughput.time_traffic(functools.partial(time_batch, llm, by_requests=by_requests))
-            graph_times = {name: by_requests[requests] for name, (requests, _) in TRAFFIC.items()}
-            llm.collective_rpc("release_memory")
-            print(engine, timings, graph_times, flush=True)
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-    return timings, graph_times
-
-
-def compare(engines: list[Engine], root: Path) -> dict[Engine, Measured]:
-    def run(engine: Engine, turn: Turn) -> Measured:
-        log, variables = Path(tempfile.mkdtemp(dir=root), "log"), {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        try:
-            return vllm_engine.run(measure, engine, log.parent, turn, log=log, variables=variables)
-        except Exception as error:
-            raise RuntimeError(f"{error}\n{log.read_text(errors='replace')}") from error
-
-    return throughput.take_turns(engines, run)
-
-
-def report_graphs(times: dict[Engine, GraphTimes], console: Console) -> None:
-    """Where a step takes longer than its graph, vLLM's work on the host sets the pace, whatever the backend."""
-    table, speedups = Table("Heads", "Cache", "Batch", "Graph alone, ms", "Best stock", "Ratio"), []
-    for labels, ours, stock in throughput.pairings(times, OURS):
-        best = min(stock.values())
-        speedups.append(best / ours)
-        table.add_row(*labels, *(f"{figure:.2f}" for figure in (ours, best, speedups[-1])))
-    if speedups:
-        mean = statistics.geometric_mean(speedups)
-        console.print(table, f"The graph alone, geometric mean: {mean:.3f} times as fast")
-
-
-def main() -> int:
-    parser = throughput.parser(__doc__)
-    options = parser.parse_args()
-    if not vllm_engine.ON_GPU:
-        parser.error("this needs a Hopper GPU, and there is no GPU")
-
-    engines = [
-        Engine(heads, cache, name) for heads in options.heads for cache in options.cache for name in BACKENDS[cache]
-    ]
-    console = Console(width=120, highlight=False)
-    with tempfile.TemporaryDirectory() as root, console.status(f"Starting and timing {len(engines)} engines"):
-        results = compare(engines, Path(root))
-    throughput.report({engine: timings for engine, (timings, _) in results.items()}, OURS, options.json)
-    report_graphs({engine: graph_times for engine, (_, graph_times) in results.items()}, console)
-    return int(len(results) < len(engines))
-
+ENGINE = throughput.Engine("MLA_CORE", vllm_engine.RUNNER, Server)
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    processes.exit_on_signals()
+    raise SystemExit(throughput.main(__doc__, ENGINE))

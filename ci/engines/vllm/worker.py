@@ -8,11 +8,9 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.ops import dcp
 from vllm.v1.worker.gpu_worker import Worker
 
-REPLAYS = 10
-
 
 class FrugalWorker(Worker):
-    """Holds no more memory than it uses, so that ten of them can start at once."""
+    """Holds no more memory than it uses, so that several can share a GPU."""
 
     def determine_available_memory(self) -> int:
         """Each MLA layer would allocate 4 GB only to have it measured, and the cache's size is given."""
@@ -20,24 +18,8 @@ class FrugalWorker(Worker):
             layer._chunked_prefill_workspace_size = 1
         self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None  # It compiles top-k and top-p, in vain.
         available = super().determine_available_memory()
-        self.release_memory()
-        return available
-
-    def release_memory(self) -> None:
         torch.cuda.empty_cache()
-
-    def time_last_graph(self, requests: int) -> float:
-        """Milliseconds for a replay of the latest decode step, whose inputs are still in place."""
-        graphs = self.model_runner.cudagraph_manager.graphs
-        (graph,) = (graph for batch, graph in graphs.items() if batch.num_tokens == requests)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # Lets the host get ahead.
-        start.record()
-        for _ in range(REPLAYS):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / REPLAYS
+        return available
 
 
 class SharingWorker(Worker):
