@@ -42,7 +42,7 @@ test-vllm-previous: $(INSTALLED) $(VENV)/vllm-0.35
 	PYTHONPATH=$(abspath $(VENV)/vllm-0.35) $(BIN)/pytest -m slow tests/vllm_plugin/test_engines.py -k fp8-query
 
 test-sglang: $(SGLANG_VENV)/.installed
-	$(SGLANG_VENV)/bin/pytest -m slow tests/sglang_plugin
+	$(SGLANG_VENV)/bin/pytest tests/sglang_plugin
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py runtime/test_direct.py)

@@ -54,11 +54,12 @@ def yardstick(name):
 
 @pytest.fixture(scope="module")
 def outcome(request, checkpoint, tmp_path_factory):
-    """A GPU runs the engines of all selected tests side by side. A checkpoint's name means SGLang's triton backend."""
+    """A GPU runs the engines of all selected tests side by side. "stock-CHECKPOINT" is SGLang's triton backend."""
 
     @functools.cache
     def job(name):
-        engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
+        engine = ENGINES.get(name) or engines.stock(name.removeprefix("stock-"))
+        folder = tmp_path_factory.mktemp(f"engine-{name}-")
         run = functools.partial(
             engines.run, engines.with_paths(engine, checkpoint), checkpoint(engine.checkpoint), folder
         )
@@ -68,7 +69,7 @@ def outcome(request, checkpoint, tmp_path_factory):
         for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
             wanted = name not in engines.MORE_ENGINES or request.config.getoption("all_engines")
             if ON_GPU and name in ENGINES and name not in UNAVAILABLE and wanted:
-                job(name), job(yardstick(name))
+                job(name), job(f"stock-{yardstick(name)}")
         yield lambda name: job(name).result()
 
 
@@ -84,7 +85,9 @@ def test_answers_agree_with_transformers(name, outcome, checkpoint):
     rounding = []
     if ON_GPU:
         stock = yardstick(name)
-        rounding.append(agreement.compare(agreement.load_reference(checkpoint(stock)), outcome(stock).completions))
+        rounding.append(
+            agreement.compare(agreement.load_reference(checkpoint(stock)), outcome(f"stock-{stock}").completions)
+        )
     if (
         weight_dtype
     ):  # SGLang's kernels round these matrices' inputs too. On a CPU, the 16-bit model is all that rounds.

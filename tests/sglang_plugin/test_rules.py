@@ -99,3 +99,9 @@ def test_other_layouts_keep_their_lists(monkeypatch):
 def test_the_rules_import_nothing_of_sglang():
     script = "import sys; sys.modules['sglang'] = None; import mla_sglang.rules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_flag_that_no_gpu_has_run_is_warned_of():
+    assert not list(rules.option_warnings(rules.UNTRIED.get))
+    [warning] = rules.option_warnings({"dcp_size": 8}.get)
+    assert warning.startswith("--dcp-size has never been run on a GPU")

@@ -1,6 +1,7 @@
 """Runs while SGLang settles its arguments: sets the defaults, and applies the rules before any weights are read."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,6 +70,8 @@ def check_options(args: Any, step: Callable) -> None:
     settings.fp8_query()  # A mistyped value fails here, before any weights are read.
     of_options = rules.option_refusals(functools.partial(getattr, view), describe(model_config_of(args)), drafter)
     rules.refuse([*of_options, *_platform_refusals(view)])
+    for warning in rules.option_warnings(functools.partial(getattr, view)):
+        logging.getLogger(__name__).warning(warning)
     if not rules.drafts_with_mla(drafter) and view.speculative_draft_attention_backend is None:
         declare_resolution(args, NAME, speculative_draft_attention_backend=STOCK_DRAFT_BACKEND)
     step(args)

@@ -47,6 +47,18 @@ COPY_ROWS: dict[str, Any] = {
     "radix_cache_backend": None,
 }
 
+# These are taken, but no GPU has run them with this backend. The value is the one that turns each off.
+UNTRIED: dict[str, Any] = {
+    "dcp_size": 1,
+    "enable_flexkv": False,
+    "enable_lmcache": False,
+    "enable_lora": False,
+    "enable_torch_compile": False,
+    "enable_two_batch_overlap": False,
+    "enable_unified_cache_external_linker": False,
+    "speculative_adaptive": False,
+}
+
 # Nothing in these models reads a page as rows. Any other gets plain pages, on which such a reader does no harm.
 ANY_LAYOUT = frozenset(
     {
@@ -115,6 +127,12 @@ def option_refusals(option: Options, model: Model, drafter: Model | None = None)
         yield from _drafting(option, drafter)
     if option("enable_two_batch_overlap") and model.config.get("llama_4_scaling"):
         yield "SGLang's split batches leave out this model's query scaling: drop --enable-two-batch-overlap"
+
+
+def option_warnings(option: Options) -> Iterator[str]:
+    for name, off in UNTRIED.items():
+        if option(name) not in (off, None):
+            yield f"{_flag(name)} has never been run on a GPU with {NAME}: compare its answers with another backend's"
 
 
 def drafts_with_mla(drafter: Model | None) -> bool:
