@@ -8,9 +8,10 @@ import torch
 import triton
 
 from mla_core.formats.spec import CacheSpec
+from mla_core.formats.tokens import Scaling
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
 from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
-from mla_core.kernels.common.paging import KERNEL_FORMATS, Pool
+from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.rows import Rows, is_regular, rows_of
 from mla_core.reference import cache as reference
 from mla_core.runtime import checks, devices
@@ -27,8 +28,8 @@ _NO_SLOT = -1
 class KVCache(Composite):
     """A layer's paged keys. It wraps `storage`, `[pages, page_size, stored_width]` with any page stride, uncopied.
 
-    Only under the plain layout is `storage[page, token]` a token's row. An FP8 cache holds
-    `real / scale`; a cache of another dtype ignores its scale. So does the packed format, whose
+    Only under the plain layout is `storage[page, token]` a token's row, and never in the "fp8_ds_mla_v4" format.
+    An FP8 cache holds `real / scale`; a cache of another dtype ignores its scale. So do the packed formats, whose
     tokens carry their own, and whose storage may be uint8 too.
 
     A slot is `page * page_size + token`. Every method skips a negative slot, and `skip_slot` too.
@@ -59,11 +60,13 @@ class KVCache(Composite):
 
     @classmethod
     def allocate(cls, spec: CacheSpec, pages: int, device: torch.device | str = "cuda", scale: Scale = 1.0) -> KVCache:
-        """A new cache of zeros."""
+        """A new cache of zeros. Its pages are padded only where the format's other readers need that."""
         checks.instance("spec", spec, CacheSpec)
         checks.integer("pages", pages, 1)
-        shape = (pages, spec.page_size, spec.stored_width)
-        return cls(spec, torch.zeros(shape, dtype=spec.dtype, device=devices.resolve(device)), scale)
+        shape, device = (pages, spec.page_size, spec.stored_width), devices.resolve(device)
+        stride = triton.cdiv(spec.page_size * spec.stored_width, spec.codec.page_multiple) * spec.codec.page_multiple
+        storage = torch.zeros(pages * stride, dtype=spec.dtype, device=device)
+        return cls(spec, storage.as_strided_(shape, (stride, spec.stored_width, 1)), scale)
 
     @property
     def spec(self) -> CacheSpec:
@@ -95,13 +98,13 @@ class KVCache(Composite):
     def pool(self) -> Pool:
         """The cache as kernels take it."""
         spec, storage = self._spec, self._storage
-        if spec.format not in KERNEL_FORMATS:
+        if spec.is_packed and spec.codec.scaling is None:
             raise ValueError(f"no kernel takes the {spec.format} format yet; MLA_KERNELS=torch runs its references")
         return Pool(
             operand(storage),
             storage.stride(0),
             checks.scale("scale", self._scale, self.device) if spec.takes_scale else UNSCALED,  # It may have moved.
-            *constants((spec.page_size, spec.stored_width, *spec.segments)),
+            *constants((spec.page_size, spec.stored_width, *spec.segments, spec.codec.scaling or Scaling(0))),
         )
 
     @property

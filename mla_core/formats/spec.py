@@ -20,8 +20,8 @@ MAX_PAGE_SIZE = 1 << 20  # Keeps offsets inside a page within 32 bits.
 class CacheSpec(Composite):
     """How a cache's pages hold tokens: their widths, dtype, format and layout. A tensor's shape reveals too little.
 
-    In the "uniform" format every value has `dtype`. "fp8_ds_mla" is DeepSeek-V3.2's packed token of 656 bytes: an
-    FP8 latent with scales of its own, and a bfloat16 rope part.
+    In the "uniform" format every value has `dtype`. The others are packed: their tokens are bytes, with an FP8 or
+    FP4 latent and scales of its own. They take `dtype=torch.float8_e4m3fn`, and DeepSeek-V4's take `rope_dim=0`.
     """
 
     page_size: int = 64
@@ -43,9 +43,10 @@ class CacheSpec(Composite):
             raise TypeError(f"dtype is {self.dtype!r}; it must be one of {', '.join(map(str, CACHE_DTYPES))}")
         if self.layout == "shuffled" and self.page_size % GROUP:
             raise ValueError(f"page_size is {self.page_size}; the shuffled layout needs a multiple of {GROUP}")
-        for name, only in self.codec.requires.items():
-            if (value := getattr(self, name)) != only:
-                raise ValueError(f"{name} is {value!r}; the {self.format} format needs {only!r}")
+        for name, allowed in self.codec.requires.items():
+            if (value := getattr(self, name)) not in allowed:
+                needed = " or ".join(map(repr, allowed))
+                raise ValueError(f"{name} is {value!r}; the {self.format} format needs {needed}")
 
     @property
     def codec(self) -> Format:
@@ -59,7 +60,7 @@ class CacheSpec(Composite):
     @cached_property
     def segments(self) -> Segments:
         """Where a page keeps each field."""
-        return LAYOUTS[self.layout](self.page_size, self.fields)
+        return LAYOUTS[self.layout](self.page_size, self.fields, self.codec.blocks)
 
     @property
     def width(self) -> int:

@@ -24,7 +24,7 @@ class Pages(Protocol):
 
 
 def encode(spec: CacheSpec, real: torch.Tensor, scale: Scale = 1.0) -> torch.Tensor:
-    """From real `[T, width]` keys to the bits of their `[T, stored_width]` elements."""
+    """From real `[T, width]` keys to the bits of their `[T, stored_width]` elements, in the order of `Fields`."""
     numbers = spec.codec.encode(spec.fields, real[:, : spec.latent_dim], real[:, spec.latent_dim :], scale)
     return torch.cat([_bits(part, spec.dtype) for part in numbers], 1)
 
@@ -32,8 +32,8 @@ def encode(spec: CacheSpec, real: torch.Tensor, scale: Scale = 1.0) -> torch.Ten
 def decode(spec: CacheSpec, bits: torch.Tensor, scale: Scale = 1.0) -> tuple[torch.Tensor, torch.Tensor]:
     """The inverse of `encode`, as float32 latents and rope parts."""
     parts = bits.split([field.nbytes // bits.itemsize for field in spec.fields], 1)
-    latent, scales, rope = (part.view(field.dtype) for part, field in zip(parts, spec.fields, strict=True))
-    return spec.codec.decode((latent, scales, rope), scale)
+    latent, scales, rope, tail = (part.view(field.dtype) for part, field in zip(parts, spec.fields, strict=True))
+    return spec.codec.decode(spec.fields, (latent, scales, rope, tail), scale)
 
 
 @as_a_kernel()
@@ -74,7 +74,7 @@ def _kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
 
 
 def _gather(cache: Pages, slots: torch.Tensor) -> torch.Tensor:
-    """A slot outside the pool has all bits set, which is NaN in every type."""
+    """A slot outside the pool has all bits set, which is NaN in every format."""
     pages, exists = _pages(cache), (slots >= 0) & ~is_lost(cache, slots)
     bits = pages.new_full((len(slots), cache.spec.stored_width), -1)
     bits[exists] = pages[_index(cache.spec, slots[exists])]
@@ -91,7 +91,7 @@ def _index(spec: CacheSpec, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Te
     slots, offsets = slots.long()[:, None], []
     for field, segment in zip(spec.fields, spec.segments, strict=True):
         size = field.dtype.itemsize // spec.dtype.itemsize  # In elements of storage.
-        element = torch.arange(field.width * size, device=slots.device)
+        element = torch.arange(field.elements * size, device=slots.device)
         offsets.append(offset(segment, slots % spec.page_size, element // size) * size + element % size)
     return slots // spec.page_size, torch.cat(offsets, 1)
 

@@ -142,7 +142,8 @@ class DecodeCase:
         held = [torch.arange(length) // shard.interleave % shard.world == shard.rank for length in kv_lens]
         counts = [-(-int(own.sum()) // spec.page_size) for own in held]
         pages, elements = sum(counts) + 2, spec.page_size * spec.stored_width
-        storage = poisoned((pages, elements + 64), spec.dtype, device)[:, :elements]
+        stride = -(-elements // spec.codec.page_multiple) * spec.codec.page_multiple + 64
+        storage = poisoned((pages, stride), spec.dtype, device)[:, :elements]
         self.cache = mla.KVCache(spec, storage.unflatten(1, (spec.page_size, spec.stored_width)), CACHE_SCALE)
         # Page 0 stays NaN, since that is where a masked read of the table leads.
         order = 1 + torch.randperm(pages - 1, generator=torch.Generator().manual_seed(seed)).to(device)

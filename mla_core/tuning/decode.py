@@ -29,6 +29,8 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
     "packed 16": {"value_registers": 136, "loader_registers": 72, "lanes": 8},
 }
+# The GPUs whose asynchronous matrix units take 64 rows, and from how many copies of the keys Triton feeds them.
+ASYNC_COPIES = {"sm90": 2, "sm100": 3, "sm103": 3}
 PLAN_WARPS = 4  # A sparse call waits for its plan, which one warp takes a microsecond longer to make.
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
@@ -73,8 +75,11 @@ def hopper_plan(device: Device) -> PlanConfig:
 
 def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     # Where shared memory is short, whole tiles of keys are worth more than rows.
-    block_rows = max(rows for rows in BLOCK_ROWS if rows == 16 or _fits(spec, spec.dtype, rows, 64, device))
-    return PlanConfig(device.processors, block_rows, start_cost=2)
+    most, keys = 64, 64
+    if _scales_keys(spec):  # Each block does that anew, so rows are worth more. With `mma.sync`, 64 would spill.
+        most, keys = 64 if device.arch in ASYNC_COPIES else 32, 32
+    fitting = (rows for rows in BLOCK_ROWS if rows <= most and _fits(spec, spec.dtype, rows, keys, device))
+    return PlanConfig(device.processors, block_rows=max(fitting, default=16), start_cost=2)
 
 
 def wave_tokens(heads: int, max_tokens: int) -> int:
@@ -157,6 +162,8 @@ def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
 def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableDecodeConfig:
     # For float16 values are scaled on their way to the second product, which takes buffers of its own.
     sizes = (16, 32) if spec.fields.scales.width and query_dtype == torch.float16 else (16, 32, 64)
+    if _scales_keys(spec):  # That takes registers, of which more rows leave few.
+        sizes = (16, 32) if rows > 16 else (16, 32, 64)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
         return PortableDecodeConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
@@ -164,13 +171,19 @@ def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Devi
     return PortableDecodeConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
 
 
+def _scales_keys(spec: CacheSpec) -> bool:
+    """Whether the portable kernel multiplies the keys by their scales as it loads them: where those are bytes."""
+    return spec.fields.scales.width > 0 and spec.fields.scales.dtype.itemsize == 1
+
+
 def _fits(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> bool:
     """Whether shared memory holds the query, the keys and the probabilities, all 16-bit."""
-    # Against an FP8 query, Triton lays 16-bit keys out once for each product.
-    copies = 2 if query_dtype == FP8 and not spec.is_fp8 else 1
-    if rows == 64:  # It feeds the asynchronous matrix units of SM90 and SM100 from several copies too.
-        copies = {"sm90": 2, "sm100": 3, "sm103": 3}.get(device.arch, copies)
-    return 2 * ((rows + copies * keys) * spec.width + rows * keys) <= device.shared_bytes
+    # Triton lays 16-bit keys out once for each product if they were scaled, or meet an FP8 query.
+    copies = 2 if _scales_keys(spec) or (query_dtype == FP8 and not spec.is_fp8) else 1
+    if rows == 64:
+        copies = ASYNC_COPIES.get(device.arch, copies)
+    ahead = keys * spec.stored_width if _scales_keys(spec) else 0  # The next keys' bytes wait there as well.
+    return 2 * ((rows + copies * keys) * spec.width + rows * keys) + ahead <= device.shared_bytes
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A new format is one record: storage, addresses and the references follow from it, and the kernels refuse it."""
+"""A new format is one record: storage, addresses and the references follow from it. Kernels need its `Scaling`."""
 
 import pytest
 import torch
@@ -9,10 +9,10 @@ from mla_core.runtime.checks import FP8
 
 # Whole numbers and a float16 scale for each token; all of a key is its value.
 TOY = Format(
-    lambda latent, rope, _: Fields(Field(latent, torch.int8), Field(1, torch.float16), Field(rope, torch.float16)),
-    lambda fields, latent, rope, _: ((4 * latent).to(torch.int8), latent[:, :1].half() * 0 + 0.25, rope.half()),
-    lambda numbers, _: (numbers[0] * numbers[1].float(), numbers[2].float()),
-    requires={"dtype": FP8, "latent_dim": 32, "rope_dim": 16},
+    lambda *_: Fields(Field(32, 32, torch.int8), *(Field(width, width, torch.float16) for width in (1, 16, 0))),
+    lambda fields, x, rope, _: ((4 * x).to(torch.int8), x[:, :1].half() * 0 + 0.25, rope.half(), x[:, :0].half()),
+    lambda fields, numbers, _: (numbers[0] * numbers[1].float(), numbers[2].float()),
+    requires={"dtype": (FP8,), "latent_dim": (32,), "rope_dim": (16,)},
     value_width=48,
 )
 

@@ -1,4 +1,4 @@
-"""The conversions of `kernels.numerics` against torch's, over every FP8 code and every rounding boundary."""
+"""The conversions of `kernels.numerics` against torch's, over every code and every rounding boundary."""
 
 import numpy
 import pytest
@@ -6,11 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from mla_core.kernels.common.numerics import WIDEN_FOUR, narrow, widen
+from mla_core.formats.elements import EXPONENT, FP4, to_float, to_fp4
+from mla_core.kernels.common.numerics import WIDEN_FOUR, narrow, narrow_fp4, widen, widen_exponents, widen_fp4
 from mla_core.runtime.launch import operand
 
 FP8 = torch.float8_e4m3fn
 CODES = torch.arange(256, dtype=torch.uint8).view(FP8)
+FP4_VALUES = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 @triton.jit
@@ -19,6 +21,18 @@ def convert_kernel(source, target, count, BLOCK: tl.constexpr):
     tl.store(
         target + index, narrow(widen(tl.load(source + index, index < count)), target.dtype.element_ty), index < count
     )
+
+
+@triton.jit
+def widen_bytes_kernel(codes, pairs, powers):
+    byte = tl.arange(0, 256)[None, :]
+    tl.store(pairs + tl.arange(0, 512)[None, :], widen_fp4(tl.load(codes + byte)))
+    tl.store(powers + byte, widen_exponents(tl.load(codes + byte)))
+
+
+@triton.jit
+def narrow_fp4_kernel(source, target, PAIRS: tl.constexpr):
+    tl.store(target + tl.arange(0, PAIRS)[None, :], narrow_fp4(tl.load(source + tl.arange(0, 2 * PAIRS)[None, :])))
 
 
 def convert(x, dtype, device):
@@ -86,6 +100,26 @@ def test_the_ptx_of_sm80_widens_every_code_beside_every_other():
         registers[target] = PTX[opcode](*(registers[name] if name in registers else int(name, 0) for name in sources))
     got = numpy.stack([registers["$0"], registers["$1"]], 1).view(numpy.float16)
     assert_identical(torch.tensor(got), codes.view(FP8))
+
+
+def test_every_fp4_pair_and_exponent_widens_exactly(device):
+    codes = CODES.view(torch.uint8).to(device)
+    pairs, powers = (torch.empty(size, device=device) for size in (512, 256))
+    widen_bytes_kernel[(1,)](codes, pairs, powers)
+    for got in (pairs, to_float(codes.view(FP4)[None])[0]):
+        assert_identical(got.cpu(), torch.cartesian_prod(FP4_VALUES, FP4_VALUES).flip(1).flatten())
+    for got in (powers, to_float(codes.view(EXPONENT))):
+        assert_identical(got.cpu(), torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [torch.nan]))
+
+
+def test_fp4_rounds_to_nearest_even_and_saturates(device):
+    x = torch.cat([boundaries(FP4_VALUES), torch.tensor([7, -1e30, torch.inf])])
+    sizes = FP4_VALUES[:8].tolist()
+    nearest = [min(range(8), key=lambda code: (abs(sizes[code] - min(abs(real), 6)), code % 2)) for real in x.tolist()]
+    codes = torch.tensor(nearest) + 8 * x.signbit()
+    got = torch.empty(32, dtype=torch.uint8, device=device)
+    narrow_fp4_kernel[(1,)](x.to(device), got, 32)
+    assert got.tolist() == to_fp4(x[None]).view(torch.uint8)[0].tolist() == (codes[0::2] + 16 * codes[1::2]).tolist()
 
 
 def test_fp8_rounds_to_nearest_even(device):

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mla_core.formats.layouts import Segment
 from mla_core.kernels.cache.store import load_slots
-from mla_core.kernels.common.keys import load_keys
+from mla_core.kernels.common.keys import elements_of, load_keys
 from mla_core.kernels.common.numerics import in_range, nan_unless, narrow, scalar
 from mla_core.kernels.common.paging import Pool, address, as_elements, locate_slot
 
@@ -52,8 +52,11 @@ def copy_kernel(
     staged = _past(staged, pool.latent)
     if pool.scales.width > 0:
         _copy_segment(pool, pool.scales, slot, capacity, staged, TO_STAGING)
-    if pool.rope.width > 0:
-        _copy_segment(pool, pool.rope, slot, capacity, _past(staged, pool.scales), TO_STAGING)
+    staged = _past(staged, pool.scales)
+    if pool.rope.elements > 0:
+        _copy_segment(pool, pool.rope, slot, capacity, staged, TO_STAGING)
+    if pool.tail.width > 0:
+        _copy_segment(pool, pool.tail, slot, capacity, _past(staged, pool.rope), TO_STAGING)
 
 
 @triton.jit
@@ -71,16 +74,16 @@ def _copy_segment(
     pool: Pool, segment: Segment, slot: tl.tensor, capacity: tl.tensor, rows: tl.tensor, TO_STAGING: tl.constexpr
 ) -> None:
     page, place = locate_slot(pool, tl.maximum(slot, 0))
-    column, exists = tl.arange(0, segment.width)[None, :], in_range(slot, capacity)
+    column, exists = elements_of(segment, in_range(slot, capacity))
     cached = address(pool, segment, page, place, column)
     staged = rows.to(cached.dtype) + column
     if TO_STAGING:
         nan = narrow(tl.full([1, 1], float("nan"), tl.float32), cached.dtype.element_ty)
-        tl.store(staged, tl.load(cached, exists, nan), slot >= 0)
+        tl.store(staged, tl.load(cached, exists, nan), elements_of(segment, slot >= 0)[1])
     else:
         tl.store(cached, tl.load(staged, exists), exists)
 
 
 @triton.jit
 def _past(staged: tl.tensor, segment: Segment) -> tl.tensor:
-    return as_elements(staged, segment) + segment.width
+    return as_elements(staged, segment) + segment.elements

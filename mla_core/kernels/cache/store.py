@@ -11,9 +11,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels.common.keys import by_scale
-from mla_core.kernels.common.numerics import FP8_MAX, INTERPRETED, in_range, nan_unless, narrow, scalar
-from mla_core.kernels.common.paging import Pool, address, locate_slot
+from mla_core.kernels.common.keys import by_scale, elements_of, transposed
+from mla_core.kernels.common.numerics import (
+    FP4_MAX,
+    FP8_MAX,
+    INTERPRETED,
+    in_range,
+    nan_unless,
+    narrow,
+    narrow_fp4,
+    scalar,
+    widen,
+)
+from mla_core.kernels.common.paging import Pool, address, holds_exponents, holds_fp4, locate_slot
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.rows import Rows, row_start
 
@@ -114,27 +124,69 @@ def _store_keys(
         rope = _rotate(tl.load(source, live), rotation, positions, token, live)
         if IN_PLACE:
             _overwrite(source, rope, live)
+        if pool.scales.width > 0 and pool.rope.element == "float8_e4m3fn":  # An infinity would saturate.
+            rope = nan_unless(tl.abs(rope) < float("inf"), rope)
         _put(address(pool, pool.rope, page, place, rope_column), rope, scale, slot >= 0)
-    target = address(pool, pool.latent, page, place, column)
+    elif pool.rope.elements > 0:
+        tl.store(address(pool, pool.rope, page, place, tl.arange(0, pool.rope.elements)[None, :]), 0.0, slot >= 0)
+    if pool.tail.width > 0:
+        tail_column = tl.arange(0, pool.tail.width)[None, :]
+        tail = tl.load(row_start(keys.latent, token, head) + pool.latent.width - pool.tail.width + tail_column, live)
+        _put(address(pool, pool.tail, page, place, tail_column), tail, scale, slot >= 0)
     if pool.scales.width > 0:
-        scales, stored = _scale_groups(by_scale(pool, latent).to(tl.float32))
-        tl.store(address(pool, pool.scales, page, place, tl.arange(0, pool.scales.width)[None, :]), scales, slot >= 0)
-        tl.store(target, narrow(stored.reshape(latent.shape), tl.uint8), slot >= 0)
+        _put_scaled(pool, page, place, latent, slot >= 0)
     else:
-        _put(target, latent, scale, slot >= 0)
+        _put(address(pool, pool.latent, page, place, column), latent, scale, slot >= 0)
 
 
 @triton.jit
-def _scale_groups(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The least power of two from 2^-13 that brings each group within 448, and the groups divided by it.
+def _put_scaled(pool: Pool, page: tl.tensor, place: tl.tensor, latent: tl.tensor, mask: tl.tensor) -> None:
+    """Stores latents with scales of their own, as `pool.scaling` says."""
+    element, held = elements_of(pool.latent, mask)
+    target, groups = address(pool, pool.latent, page, place, element), by_scale(pool, latent).to(tl.float32)
+    if holds_fp4(pool.latent.element):
+        scales, stored = _scale_fp4_groups(groups, pool.scaling.least_exponent, pool.scaling.by_inverse)
+    else:
+        scales, stored = _scale_groups(groups, pool.scaling.least_exponent)
+    group = tl.arange(0, pool.scales.width)[None, :]
+    if holds_exponents(pool.scales.element):
+        scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    if pool.tail.width > 0:
+        scales = tl.where(group < pool.scales.width - 1, scales, 0)
+    scales = transposed(scales, pool.scales.width // pool.scaling.turns)
+    tl.store(address(pool, pool.scales, page, place, group), scales, mask)
+    if holds_fp4(pool.latent.element):
+        tl.store(target, narrow_fp4(stored.reshape(latent.shape)), held)
+    else:
+        tl.store(target, narrow(stored.reshape(latent.shape), tl.uint8), held)
+
+
+@triton.jit
+def _scale_groups(groups: tl.tensor, LEAST: tl.constexpr = -13) -> tuple[tl.tensor, tl.tensor]:
+    """The least power of two from 2^LEAST that brings each group within 448, and the groups divided by it.
 
     Other readers of the packed format round a scale to bfloat16 or to its exponent, which only these survive.
     """
     largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 2).to(tl.int32, bitcast=True)
     # 448 is 1.75 * 2^8, and the sum carries into the exponent where the mantissa is above 1.75.
-    exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 127 - 8, -13)
+    exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 127 - 8, LEAST)
     inverses = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
     return ((127 + exponent) << 23).to(tl.float32, bitcast=True), groups * inverses[:, :, None]
+
+
+@triton.jit
+def _scale_fp4_groups(groups: tl.tensor, LEAST: tl.constexpr, BY_INVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The FP8 scale that brings each group's largest magnitude nearest to 6, and the groups divided by it.
+
+    FP4 has no NaN. So a group with one, or with an infinity, becomes zeros whose scale is NaN.
+    """
+    largest = tl.max(tl.where(groups == groups, tl.abs(groups), float("inf")), 2)
+    finite = largest < float("inf")
+    scales = narrow(nan_unless(finite, tl.maximum(largest * (1 / FP4_MAX), 2.0**LEAST)), tl.uint8)
+    divisors = widen(scales).to(tl.float32)[:, :, None]
+    # Many 16-bit values land on a tie, which Triton's approximate `/` would move.
+    quotients = groups * tl.div_rn(1.0, divisors) if BY_INVERSE else tl.div_rn(groups, divisors)
+    return scales, tl.where(finite[:, :, None], quotients, 0.0)
 
 
 @triton.jit

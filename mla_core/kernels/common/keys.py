@@ -9,8 +9,8 @@ import triton.language as tl
 
 from mla_core.formats.layouts import Segment
 from mla_core.kernels.common import pieces
-from mla_core.kernels.common.numerics import in_range, narrow, widen
-from mla_core.kernels.common.paging import Pool, address, locate_key, locate_slot
+from mla_core.kernels.common.numerics import in_range, narrow, widen, widen_exponents, widen_fp4
+from mla_core.kernels.common.paging import Pool, address, holds_exponents, holds_fp4, locate_key, locate_slot
 from mla_core.kernels.common.pieces import INVALID, TILE, Batch, Piece
 
 
@@ -70,12 +70,48 @@ def load_keys(
 
     `token` and `live` are columns, and `page` is a column or one page for all.
     """
-    stored = tl.load(address(pool, segment, page, token, tl.arange(0, segment.width)[None, :]), live, 0)
-    values = widen(stored)
+    values = load_segment(pool, segment, page, token, live)
     if pool.scales.width > 0 and segment.start == pool.latent.start:
-        scales = tl.load(address(pool, pool.scales, page, token, tl.arange(0, pool.scales.width)[None, :]), live, 0)
-        values = (by_scale(pool, values).to(tl.float32) * scales[:, :, None]).reshape(stored.shape)
+        scales = transposed(load_segment(pool, pool.scales, page, token, live), pool.scaling.turns)
+        groups = by_scale(pool, values).to(scales.dtype) * scales[:, :, None]
+        if pool.tail.width > 0:
+            tl.static_assert(pool.tail.width == groups.shape[2], "a tail takes the place of one group")
+            tail = load_segment(pool, pool.tail, page, token, live).to(tl.float32)
+            is_tail = tl.arange(0, pool.scales.width)[None, :, None] == pool.scales.width - 1
+            groups = tl.where(is_tail, tail[:, None, :], groups)
+        values = groups.reshape(values.shape)
     return narrow(values, dtype)
+
+
+@triton.jit
+def load_segment(pool: Pool, segment: Segment, page: tl.tensor, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Its columns, unscaled, in a type that holds them exactly. Those for which it has no elements are 0."""
+    element, held = elements_of(segment, live)
+    stored = tl.load(address(pool, segment, page, token, element), held, 0)
+    if holds_fp4(segment.element):
+        values = widen_fp4(stored)
+    elif holds_exponents(segment.element):
+        values = widen_exponents(stored)
+    else:
+        values = widen(stored)
+    return values
+
+
+@triton.jit
+def elements_of(segment: Segment, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A row that counts a token's elements, up to a power of two, and the mask of those that the `live` tokens have."""
+    element = tl.arange(0, triton.next_power_of_2(segment.elements))[None, :]
+    if element.shape[1] > segment.elements:
+        live = live & (element < segment.elements)
+    return element, live
+
+
+@triton.jit
+def transposed(scales: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    """Each row is `RUNS` runs, which here take turns."""
+    if RUNS > 1 and scales.shape[1] > RUNS:
+        scales = scales.reshape(scales.shape[0], RUNS, scales.shape[1] // RUNS).permute(0, 2, 1).reshape(scales.shape)
+    return scales
 
 
 @triton.jit

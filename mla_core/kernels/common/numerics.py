@@ -1,7 +1,7 @@
 """Conversions and products that give the same result on every GPU and in the interpreter.
 
 The interpreter truncates casts to bfloat16, misrounds casts to FP8 and cannot multiply bfloat16 matrices;
-GPUs below SM89 have no e4m3 type. Kernels go through these functions and need not know.
+GPUs below SM89 have no e4m3 type, and few have FP4. Kernels go through these functions and need not know.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from mla_core.runtime import devices
 
 INTERPRETED = tl.constexpr(devices.INTERPRETED)
 FP8_MAX = tl.constexpr(448.0)
+FP4_MAX = tl.constexpr(6.0)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -89,6 +90,35 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         rounded = x.to(dtype)
     return rounded
+
+
+@triton.jit
+def widen_fp4(pairs: tl.tensor) -> tl.tensor:
+    """`[rows, n]` bytes become `[rows, 2n]` in float16, exactly. The low half of a byte comes first."""
+    bits = pairs.to(tl.uint16)
+    # In float16's fields the same bits read 2^14 too small, the subnormal included.
+    both = tl.join((bits & 0x08) << 12 | (bits & 0x07) << 9, (bits & 0x80) << 8 | (bits & 0x70) << 5)
+    return both.reshape(pairs.shape[0], 2 * pairs.shape[1]).to(tl.float16, bitcast=True) * 16384
+
+
+@triton.jit
+def narrow_fp4(x: tl.tensor) -> tl.tensor:
+    """The inverse of `widen_fp4`, from float32 that is not NaN. It rounds to nearest even, and saturates."""
+    size = tl.minimum(tl.abs(x), FP4_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = (bits - (126 << 23) + 0x1FFFFF + (bits >> 22 & 1)) >> 22
+    # Adding 2^22 makes the adder round to a multiple of 1/2, the only subnormal.
+    subnormal = (size + 4194304.0).to(tl.int32, bitcast=True) & 3
+    codes = x.to(tl.int32, bitcast=True) >> 28 & 8 | tl.where(size < 1, subnormal, normal)
+    low, high = codes.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return (low | high << 4).to(tl.uint8)
+
+
+@triton.jit
+def widen_exponents(stored: tl.tensor) -> tl.tensor:
+    """The byte e becomes 2^(e - 127) in float32. One more bit makes 0 the subnormal 2^-127, and 255 NaN."""
+    bits = stored.to(tl.int32)
+    return (bits << 23 | tl.where((bits == 0) | (bits == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -8,9 +8,7 @@ import triton
 import triton.language as tl
 
 from mla_core.formats.layouts import Segment, offset
-
-KERNEL_FORMATS = ("uniform", "fp8_ds_mla")
-"""Those that `cache/store.py` writes and `keys.py` reads. They would mistake any other for one of these."""
+from mla_core.formats.tokens import Scaling
 
 
 class Pool(NamedTuple):
@@ -24,6 +22,8 @@ class Pool(NamedTuple):
     latent: Segment
     scales: Segment  # Of width 0 in a format that has none.
     rope: Segment
+    tail: Segment
+    scaling: Scaling  # Means nothing without scales.
 
 
 _offset = triton.jit(offset)
@@ -42,8 +42,19 @@ def as_elements(pointer: tl.tensor, segment: Segment) -> tl.tensor:
 
 @triton.constexpr_function
 def _stored_type(element: str) -> tl.dtype:
-    """FP8 travels as bytes, which `numerics.widen` decodes. A new kind of element needs a line here, and a decoder."""
-    return {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16, "float8_e4m3fn": tl.uint8}[element]
+    """Narrow types travel as bytes, which `keys.load_segment` decodes. A new one needs a line here and there."""
+    narrow = dict.fromkeys(("float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2"), tl.uint8)
+    return {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16, **narrow}[element]
+
+
+@triton.constexpr_function
+def holds_fp4(element: str) -> bool:
+    return element == "float4_e2m1fn_x2"
+
+
+@triton.constexpr_function
+def holds_exponents(element: str) -> bool:
+    return element == "float8_e8m0fnu"
 
 
 @triton.jit

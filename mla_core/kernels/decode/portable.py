@@ -55,7 +55,8 @@ def _run(batch: Batch, query: Query, pool: Pool, out: Output, config: PortableDe
 @triton.jit
 def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, config: PortableDecodeConfig) -> None:
     dtype: tl.constexpr = out.partials.dtype.element_ty
-    GROUPS: tl.constexpr = pool.scales.width if pool.scales.width > 0 else 1  # Of columns that share a scale.
+    # A value times a scale of one byte is exact in bfloat16. A float32 scale is kept apart, with its group of columns.
+    GROUPS: tl.constexpr = pool.scales.width if pool.scales.width > 0 and pool.scales.element == "float32" else 1
     WIDTH: tl.constexpr = pool.latent.width // GROUPS
     row, column = tl.arange(0, config.rows), tl.arange(0, WIDTH)[None, :]
     latent_rows, rope_rows = operands.query_addresses(query, batch, piece.row + row)
@@ -94,7 +95,7 @@ def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, c
 
 @triton.jit
 def _load_latents(pool: Pool, run: Keys, GROUPS: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """Each group's stored values, and their scales if they have any. No scale is rounded into a score."""
+    """Each group's stored values, and their scales if those are kept apart. No scale is rounded into a score."""
     latents: tl.tuple = ()
     scales: tl.tuple = ()
     if GROUPS == 1:
