@@ -46,7 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _info(args: argparse.Namespace) -> None:
     dtype = args.dtype or (torch.bfloat16 if args.format == "uniform" else checks.FP8)
-    spec = mla.CacheSpec(args.page_size, args.latent_dim, args.rope_dim, dtype, args.layout, args.format)
+    usual_rope_dim = FORMATS[args.format].requires.get("rope_dim", (64,))[-1]
+    rope_dim = usual_rope_dim if args.rope_dim is None else args.rope_dim
+    spec = mla.CacheSpec(args.page_size, args.latent_dim, rope_dim, dtype, args.layout, args.format)
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
     described = args.gpu or devices.describe(device)
     query_dtype = args.query_dtype or spec.query_dtype
@@ -179,12 +181,12 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("--shape", type=shape, default="16x1", help="heads on this rank x query tokens (16x1)")
     info.add_argument("--dtype", type=dtype, help="of the cache: bf16 (default), fp16 or fp8")
     token_format = _one(lambda text: checks.choice("format", text, FORMATS))
-    info.add_argument("--format", type=token_format, default="uniform", help="uniform (default) or fp8_ds_mla")
+    info.add_argument("--format", type=token_format, default="uniform", help=f"{', '.join(FORMATS)} (uniform)")
     info.add_argument("--query-dtype", type=dtype, help="over an fp8 cache (default: the cache's)")
     info.add_argument("--layout", default="plain", help="plain (default), segmented or shuffled")
     info.add_argument("--page-size", type=int, default=64, help="in tokens (64)")
     info.add_argument("--latent-dim", type=int, default=512, help="(512)")
-    info.add_argument("--rope-dim", type=int, default=64, help="(64)")
+    info.add_argument("--rope-dim", type=int, help="(64, or 0 in a format that has no rope part)")
     info.add_argument("--sparse", action="store_true", help="answer for sparse attention")
     info.add_argument("--batch-invariant", action="store_true", help="answer for batch-invariant decode")
     info.add_argument("--gpu", type=_one(_gpu), help=f"answer for another GPU than this one: {', '.join(_GPUS)}")

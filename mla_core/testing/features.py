@@ -21,6 +21,7 @@ import torch
 from mla_core import CacheSpec
 from mla_core.runtime.checks import FP8
 from mla_core.testing import trials
+from mla_core.testing.pools import PORTABLE_TOKENS
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PLAIN, QUANTISED, PACKED = CacheSpec(), CacheSpec(dtype=FP8), CacheSpec(dtype=FP8, format="fp8_ds_mla")
@@ -48,6 +49,13 @@ FEATURES: dict[str, list[partial[None]]] = {
     "fp8-ds-mla": [
         partial(trials.decode, spec=PACKED, query_dtype=BF16),
         partial(trials.decode, spec=CacheSpec(24, dtype=FP8, format="fp8_ds_mla"), query_dtype=BF16),
+    ],
+    "formats": [
+        *(partial(trials.cache, spec=spec) for spec in PORTABLE_TOKENS.values()),
+        *(partial(trials.sparse, spec=spec, query_dtype=BF16, rows=16) for spec in PORTABLE_TOKENS.values()),
+        partial(trials.sparse, spec=CacheSpec(2, rope_dim=0, dtype=FP8, format="fp8_ds_mla_v4"), query_dtype=BF16),
+        partial(trials.decode, spec=PORTABLE_TOKENS["352"], query_dtype=BF16),
+        partial(trials.update, spec=PORTABLE_TOKENS["352"], heads=16, style="gptj"),
     ],
     "segmented": [
         partial(trials.decode, spec=CacheSpec(16, dtype=FP16, layout="segmented")),

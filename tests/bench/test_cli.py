@@ -57,6 +57,11 @@ def test_the_version(run):
     assert re.search(rf"^mla-core +{mla.__version__}$", run("info")[1], re.MULTILINE)
 
 
+def test_info_gives_a_format_its_own_rope_width(run):
+    status, out, _ = run("info", "--gpu", "h100", "--format", "fp8_ds_mla_v4")
+    assert status == 0 and "512 + 0 wide" in out and "portable kernels" in out
+
+
 def test_info_follows_the_settings(run, monkeypatch):
     monkeypatch.setenv("MLA_KERNELS", "Torch")
     status, out, _ = run("info", "--shape", "96", "--layout", "Segmented", "--page-size", 16)

@@ -12,6 +12,7 @@ from mla_core.absorbed.families import FAMILIES
 from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH
 from mla_core.formats.spec import LATENT_DIMS, ROPE_DIMS
 from mla_core.testing.offline import GPUS
+from mla_core.testing.pools import PORTABLE_TOKENS
 from mla_core.tuning import decode as decode_tuning
 from mla_core.tuning import prefill as prefill_tuning
 
@@ -27,7 +28,7 @@ def best_family(gpu):
 
 
 def name_of(spec):
-    dtype = "packed" if spec.is_packed else NAMES[spec.dtype]
+    dtype = f"packed{spec.stored_width}" if spec.is_packed else NAMES[spec.dtype]
     return f"{dtype}-{spec.latent_dim}+{spec.rope_dim}-{spec.layout}{spec.page_size}"
 
 
@@ -132,6 +133,15 @@ OTHER_DECODES = [
     Decode("gfx942", CacheSpec(), BF16, 8, "sharing"),
     Decode("sm89", CacheSpec(), BF16, 16, "sparse-options"),
 ]
+# Keys that are scaled as they are loaded take more shared memory than others with the same tiles.
+SCALED_DECODES = [
+    Decode("sm80", PORTABLE_TOKENS["584"], BF16, 32, "sparse"),
+    Decode("sm89", PORTABLE_TOKENS["528"], BF16, 16, "sparse"),
+    Decode("sm90", PORTABLE_TOKENS["584"], BF16, 16, "sparse"),
+    Decode("sm90", PORTABLE_TOKENS["352"], BF16, 128, "sparse"),
+    Decode("sm100", PORTABLE_TOKENS["528"], BF16, 128, "sparse"),
+    Decode("gfx942", PORTABLE_TOKENS["584"], BF16, 16, "sparse"),
+]
 USUAL_PREFILLS = [Prefill("sm90", 128, 64, 128), Prefill("sm90", 192, 64, 256)]
 OTHER_PREFILLS = [
     Prefill("sm90", 64, 32, 64),
@@ -149,6 +159,8 @@ OTHER_MOVES = [
     Move("gfx942", CacheSpec(64, 128, 64, FP8, "shuffled")),
     Move("gfx950", CacheSpec(dtype=FP8)),
     *(Move(arch, PACKED) for arch in ("sm80", "sm90", "gfx942")),
+    Move("sm80", PORTABLE_TOKENS["352"]),
+    Move("sm90", PORTABLE_TOKENS["584"]),
 ]
 
 
@@ -178,7 +190,7 @@ def other_decodes():
         for heads in decode_tuning.BLOCK_ROWS
         for variant in VARIANTS
     ]
-    return OTHER_DECODES + completing(USUAL_DECODES + OTHER_DECODES, candidates)
+    return OTHER_DECODES + SCALED_DECODES + completing(USUAL_DECODES + OTHER_DECODES, candidates)
 
 
 @functools.cache
