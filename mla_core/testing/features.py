@@ -86,6 +86,9 @@ FEATURES: dict[str, list[partial[None]]] = {
     ],
     "sparse-options": [
         partial(trials.sparse_options, spec=PLAIN, other=PACKED, rows=16),
+        partial(
+            trials.sparse_options, spec=PORTABLE_TOKENS["528"], other=PORTABLE_TOKENS["288"], query_dtype=BF16, rows=16
+        ),
         partial(trials.sparse_options, spec=QUANTISED, other=CacheSpec(2), query_dtype=BF16),
     ],
     "shared-prefixes": [

@@ -208,8 +208,8 @@ def projections(draw: Draw, *, spec: mla.CacheSpec, heads: int, nope: int, value
     kv_lens = [draw.length(500) for _ in range(requests)]
     case = DecodeCase(spec, heads, kv_lens, 1, draw.device, query_dtype=torch.bfloat16, seed=draw.number)
     q_nope, q_rope = draw.normal(requests, heads, nope + spec.rope_dim).split([nope, spec.rope_dim], -1)
-    keys = draw.normal(requests, spec.width).split([spec.latent_dim, spec.rope_dim], 1)
-    mla.update_cache(case.cache, draw.integers([-1] * requests), *keys, q_nope, q_rope, w_uk=w_uk, out=case.q)
+    latent, k_rope = draw.normal(requests, spec.width).split([spec.latent_dim, spec.rope_dim], 1)
+    mla.update_cache(case.cache, draw.integers([-1] * requests), latent, k_rope, q_nope, q_rope, w_uk=w_uk, out=case.q)
     error = relative_error(case.q, torch.cat([per_head(q_nope, w_uk), q_rope.float()], -1))
     assert error <= BOUND / 2, f"the absorbed query has a relative error of {error:.5f}"
     error = relative_error(case.decode(w_uv=w_uv.mT, out=None)[0], per_head(case.decode()[0], w_uv.mT))

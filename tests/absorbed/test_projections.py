@@ -52,6 +52,18 @@ def test_sparse_attention_projects_into_a_strided_out_and_keeps_nan(device, kern
     assert_as_good_as_the_chain(out[::2], case.attend()[0][::2], case.expected()[0][::2], w_uv)
 
 
+def test_absorbing_stores_a_packed_token_as_the_plain_update_does(device):
+    spec = mla.CacheSpec(2, 512, 0, FP8, format="fp8_ds_mla_v4")
+    fused, apart = junk_cache(spec, 8, device), junk_cache(spec, 8, device)
+    latent, q_nope, w_uk = (
+        torch.randn(shape, device=device).to(BF16) for shape in ((3, 512), (3, 1, 16), (1, 16, 512))
+    )
+    keys = torch.tensor([5, 0, 2], device=device), latent, latent[:, :0]
+    q = mla.update_cache(fused, *keys, q_nope, q_nope[..., :0], w_uk=w_uk)
+    apart.write(*keys)
+    assert same_bytes(fused, apart) and relative_error(q, per_head(q_nope, w_uk)) < 0.002
+
+
 def test_a_reloaded_weight_takes_effect_and_a_batch_does_not(device, kernels):
     case = DecodeCase(SPEC, 2, [40, 50], [1, 34], device, batch_invariant=True)
     w_uv = matrices(2, 16, 16, device)[1]

@@ -23,6 +23,13 @@ def test_two_caches_and_a_sink_share_one_softmax(device):
     case.verify(*case.attend())
 
 
+@pytest.mark.parametrize(("window", "compressed"), [("fp8_ds_mla_v4",) * 2, ("fp8_ds_mla_v41", "nvfp4_ds_mla_v41")])
+def test_deepseek_v4s_caches(window, compressed, device):
+    specs = (mla.CacheSpec(size, 512, 0, FP8, format=name) for size, name in ((64, window), (2, compressed)))
+    case = TwoCacheCase(*specs, 4, 1, (40, 50), device, context=60, query_dtype=BF16)
+    case.verify(*case.attend())
+
+
 def test_a_sink_weighs_the_result_by_the_sigmoid_of_its_distance(device, kernel_and_reference):
     case = SparseCase(SPEC, 4, 3, 70, device, ragged=True)
     case.lengths.copy_(torch.tensor([70, 0, 9]))

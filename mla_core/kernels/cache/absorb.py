@@ -13,11 +13,11 @@ from mla_core.kernels.cache.store import (
     Positions,
     Queries,
     Rotation,
-    _put,
-    _rotate,
-    _store_keys,
-    _weigh,
     load_slots,
+    put,
+    rotate,
+    store_keys,
+    weigh,
 )
 from mla_core.kernels.common.numerics import nan_unless, scalar
 from mla_core.kernels.common.paging import Pool
@@ -57,23 +57,21 @@ def absorb_kernel(
         strip = load_strip(w_uk, program, config)
         for first in range(strip.first_token, tl.minimum(strip.first_token + config.run, tokens), config.tokens):
             token = first + tl.arange(0, config.tokens)[:, None]
-            latent = _weigh(
+            latent = weigh(
                 multiply(queries.latent, token, token < tokens, strip, config), q_factor, token, token < tokens
             )
             latent = nan_unless(load_slots(slots, token, slot_count, skip_slot) < capacity, latent)
-            _put(
-                row_start(queries.out, token, strip.head) + strip.column, latent, scalar(queries.scale), token < tokens
-            )
+            put(row_start(queries.out, token, strip.head) + strip.column, latent, scalar(queries.scale), token < tokens)
     elif program < absorbers + key_programs:
         key = (program - absorbers) * KEYS + tl.arange(0, KEYS)[:, None]
         slot = load_slots(slots, key, slot_count, skip_slot)
-        _store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), False)
+        store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), False)
     elif pool.rope.width > 0:
         row = (program - absorbers - key_programs) * ROWS + tl.arange(0, ROWS)[:, None]
         owner, head, column = row // config.heads, row % config.heads, tl.arange(0, pool.rope.width)[None, :]
         live = owner < tokens
-        rope = _rotate(tl.load(row_start(queries.rope, owner, head) + column, live), rotation, where, owner, live)
+        rope = rotate(tl.load(row_start(queries.rope, owner, head) + column, live), rotation, where, owner, live)
         rope = nan_unless(
-            load_slots(slots, owner, slot_count, skip_slot) < capacity, _weigh(rope, q_factor, owner, live)
+            load_slots(slots, owner, slot_count, skip_slot) < capacity, weigh(rope, q_factor, owner, live)
         )
-        _put(row_start(queries.out, owner, head) + pool.latent.width + column, rope, scalar(queries.scale), live)
+        put(row_start(queries.out, owner, head) + pool.latent.width + column, rope, scalar(queries.scale), live)

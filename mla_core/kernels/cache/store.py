@@ -87,7 +87,7 @@ def store_kernel(
     if program < key_programs:
         key = program * KEYS + tl.arange(0, KEYS)[:, None]
         slot = load_slots(slots, key, slot_count, skip_slot)
-        _store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), IN_PLACE)
+        store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), IN_PLACE)
     elif HEADS > 0:
         row = (program - key_programs) * ROWS + tl.arange(0, ROWS)[:, None]
         token, head = row // HEADS, row % HEADS
@@ -104,7 +104,7 @@ def load_slots(slots: tl.tensor, token: tl.tensor, count: tl.tensor, skip_slot: 
 
 
 @triton.jit
-def _store_keys(
+def store_keys(
     pool: Pool,
     keys: NewKeys,
     rotation: Rotation | None,
@@ -121,22 +121,22 @@ def _store_keys(
     if pool.rope.width > 0:
         rope_column = tl.arange(0, pool.rope.width)[None, :]
         source = row_start(keys.rope, token, head) + rope_column
-        rope = _rotate(tl.load(source, live), rotation, positions, token, live)
+        rope = rotate(tl.load(source, live), rotation, positions, token, live)
         if IN_PLACE:
             _overwrite(source, rope, live)
         if pool.scales.width > 0 and pool.rope.element == "float8_e4m3fn":  # An infinity would saturate.
             rope = nan_unless(tl.abs(rope) < float("inf"), rope)
-        _put(address(pool, pool.rope, page, place, rope_column), rope, scale, slot >= 0)
+        put(address(pool, pool.rope, page, place, rope_column), rope, scale, slot >= 0)
     elif pool.rope.elements > 0:
         tl.store(address(pool, pool.rope, page, place, tl.arange(0, pool.rope.elements)[None, :]), 0.0, slot >= 0)
     if pool.tail.width > 0:
         tail_column = tl.arange(0, pool.tail.width)[None, :]
         tail = tl.load(row_start(keys.latent, token, head) + pool.latent.width - pool.tail.width + tail_column, live)
-        _put(address(pool, pool.tail, page, place, tail_column), tail, scale, slot >= 0)
+        put(address(pool, pool.tail, page, place, tail_column), tail, scale, slot >= 0)
     if pool.scales.width > 0:
         _put_scaled(pool, page, place, latent, slot >= 0)
     else:
-        _put(address(pool, pool.latent, page, place, column), latent, scale, slot >= 0)
+        put(address(pool, pool.latent, page, place, column), latent, scale, slot >= 0)
 
 
 @triton.jit
@@ -209,18 +209,18 @@ def _prepare_queries(
     if pool.rope.width > 0:
         rope_column = tl.arange(0, pool.rope.width)[None, :]
         source = row_start(queries.rope, token, head) + rope_column
-        rope = nan_unless(stored, _rotate(tl.load(source, live), rotation, positions, token, live))
+        rope = nan_unless(stored, rotate(tl.load(source, live), rotation, positions, token, live))
     if IN_PLACE:
         _overwrite(source, rope, live)
     else:
         target = row_start(queries.out, token, head)
-        _put(target + column, _weigh(latent, q_factor, token, live), scale, live)
+        put(target + column, weigh(latent, q_factor, token, live), scale, live)
         if pool.rope.width > 0:
-            _put(target + pool.latent.width + rope_column, _weigh(rope, q_factor, token, live), scale, live)
+            put(target + pool.latent.width + rope_column, weigh(rope, q_factor, token, live), scale, live)
 
 
 @triton.jit
-def _rotate(
+def rotate(
     x: tl.tensor, rotation: Rotation | None, positions: Positions, token: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """Each row of `x` turned by its token's angles, in float32; NaN if the table has none for its position."""
@@ -245,14 +245,14 @@ def _rotate(
 
 
 @triton.jit
-def _weigh(x: tl.tensor, factors: tl.tensor | None, token: tl.tensor, live: tl.tensor) -> tl.tensor:
+def weigh(x: tl.tensor, factors: tl.tensor | None, token: tl.tensor, live: tl.tensor) -> tl.tensor:
     if factors is not None:
         x = x.to(tl.float32) * tl.load(factors + token, live).to(tl.float32)
     return x
 
 
 @triton.jit
-def _put(target: tl.tensor, real: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+def put(target: tl.tensor, real: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
     """Rounds once, to the target's type. Only FP8 has a scale."""
     if target.dtype.element_ty == tl.uint8:
         real = _divide(real.to(tl.float32), scale)
