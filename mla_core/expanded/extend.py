@@ -57,10 +57,12 @@ def extend(
         merged, merged_lse = out[group.rows], lse[group.rows]
         running = merged.new_empty(merged.shape, dtype=torch.float32)  # So that rounding does not build up.
         for index, chunk in enumerate(group.chunks):
-            slots = _slots(cache, plan._page_table, group.requests, chunk)
+            slots = _slots(cache, group.page_table, group.requests, chunk)
             parts = _attend(queries, cache, slots, group, chunk, up_project, scale)
             _fold(merged, merged_lse, running, *parts, index == 0, index == len(group.chunks) - 1)
             del slots, parts
+        if isinstance(group.rows, torch.Tensor):  # Rows that are not neighbours were copied.
+            out[group.rows], lse[group.rows] = merged, merged_lse
     return (out, lse) if return_lse else out
 
 

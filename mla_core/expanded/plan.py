@@ -15,6 +15,8 @@ from mla_core.runtime.checks import MAX_LENGTH
 from mla_core.tuning import prefill as tuning
 
 Lengths = Sequence[int] | torch.Tensor
+SharedPrefixes = Sequence[tuple[Lengths, int]]
+"""Pairs of some requests, and how many tokens their prefixes begin with in the same pages."""
 MAX_CHUNK_TOKENS = 1 << 24
 
 
@@ -32,9 +34,12 @@ class Group(NamedTuple):
 
     Too few queries would leave the GPU idle, so a request's keys in a chunk are cut into `splits` runs, and the
     queries are repeated as often. Runs go by split, then by request.
+
+    Requests that share keys are one request here, with the queries of all.
     """
 
-    rows: slice
+    page_table: torch.Tensor
+    rows: slice | torch.Tensor
     splits: int
     query_starts: torch.Tensor
     requests: torch.Tensor  # Of each run.
@@ -46,6 +51,9 @@ class ExtendPlan:
 
     `query_lens` and `prefix_lens` are on the host; a prefix does not count the new tokens, and may be empty.
     `page_table`, `[requests, pages]`, is on the device, and is read when `extend` runs.
+
+    `shared_prefixes` holds pairs `(requests, length)`: those requests' first `length` tokens are in the same pages,
+    which are then expanded once for all. That part of the table is read here. If it differs, those requests are NaN.
     """
 
     def __init__(
@@ -57,6 +65,7 @@ class ExtendPlan:
         *,
         heads: int,
         chunk_tokens: int | None = None,
+        shared_prefixes: SharedPrefixes | None = None,
     ) -> None:
         checks.instance("spec", spec, CacheSpec)
         checks.integer("heads", heads, 1)
@@ -72,30 +81,62 @@ class ExtendPlan:
         self._prefix_lens = [prefix if new else 0 for new, prefix in zip(query_lens, prefix_lens, strict=True)]
         self._starts = [0, *accumulate(query_lens)]
         self._query_starts = upload(self._starts, page_table.device)
-        self._groups = [
-            self._group(requests, query_lens[requests.start : requests.stop], chunk_tokens)
-            for requests in _pack(self._prefix_lens, chunk_tokens)
-        ]
+        self._chunk_tokens, self._groups = chunk_tokens, list[Group]()
+
+        begins = [0] * len(query_lens)  # Of the keys that each request has to itself.
+        for requests, length in _check_shared(shared_prefixes, prefix_lens):
+            sharers, pages = [request for request in requests if query_lens[request]], length // spec.page_size
+            if len(sharers) > 1 and pages:
+                self._groups.append(self._shared_group(sharers, pages))
+                for request in sharers:
+                    begins[request] = pages * spec.page_size
+        counts = [prefix - begin for prefix, begin in zip(self._prefix_lens, begins, strict=True)]
+        for part in _pack(counts, chunk_tokens):
+            rows, own = slice(self._starts[part.start], self._starts[part.stop]), slice(part.start, part.stop)
+            self._groups.append(self._group(page_table, rows, part, query_lens[own], begins[own], counts[own]))
 
     def _check_pages(self, pool_pages: int) -> None:
         for pages, prefix in zip(self._page_table, self._prefix_lens, strict=True):
             checks.within("page_table", pages[: triton.cdiv(prefix, self._spec.page_size)], 0, pool_pages - 1)
 
-    def _group(self, requests: range, query_lens: list[int], chunk_tokens: int) -> Group:
-        device, prefix_lens = self._page_table.device, self._prefix_lens[requests.start : requests.stop]
-        splits = tuning.splits(devices.describe(device), self._heads, query_lens, min(max(prefix_lens), chunk_tokens))
+    def _shared_group(self, requests: list[int], pages: int) -> Group:
+        """Its table has one row, with -1 wherever the requests' rows differ: only the device can see that."""
+        device, starts = self._page_table.device, self._starts
+        tables = self._page_table[upload(requests, device), :pages]
+        same = (tables == tables[:1]).all(0, keepdim=True)
+        if checks.values_wanted(device) and not same.all():
+            raise ValueError(
+                f"shared_prefixes has requests {requests} share {pages} pages, "
+                f"but their rows of page_table differ in column {int(same.int().argmin())}"
+            )
+        tokens = sum(starts[request + 1] - starts[request] for request in requests)
+        rows: slice | torch.Tensor = slice(starts[requests[0]], starts[requests[-1] + 1])
+        if starts[requests[0]] + tokens < starts[requests[-1] + 1]:  # Other requests lie between them.
+            rows = upload([row for request in requests for row in range(*starts[request : request + 2])], device)
+        return self._group(tables[:1].where(same, -1), rows, range(1), [tokens], [0], [pages * self._spec.page_size])
+
+    def _group(
+        self,
+        page_table: torch.Tensor,
+        rows: slice | torch.Tensor,
+        requests: range,
+        query_lens: list[int],
+        begins: list[int],
+        key_lens: list[int],
+    ) -> Group:
+        """Each of `requests`, the rows of `page_table`, has `key_lens` keys from the position in `begins` on."""
+        device, chunk_tokens = page_table.device, self._chunk_tokens
+        splits = tuning.splits(devices.describe(device), self._heads, query_lens, min(max(key_lens), chunk_tokens))
         sizes, table = [], [[0, *accumulate(query_lens * splits)], [*requests] * splits + [0]]
-        for first in range(0, prefix_lens[0], chunk_tokens):
-            counts = [min(prefix - first, chunk_tokens) for prefix in prefix_lens]
-            cuts = [(n * split // splits, n * (split + 1) // splits) for split in range(splits) for n in counts]
+        for first in range(0, key_lens[0], chunk_tokens):
+            spans = [(at + first, min(keys - first, chunk_tokens)) for at, keys in zip(begins, key_lens, strict=True)]
+            cuts = [(at + n * i // splits, at + n * (i + 1) // splits) for i in range(splits) for at, n in spans]
             lengths = [end - begin for begin, end in cuts]
             sizes.append((sum(lengths), max(lengths)))
-            table += [0, *accumulate(lengths)], [first + begin for begin, _ in cuts] + [0]
+            table += [0, *accumulate(lengths)], [begin for begin, _ in cuts] + [0]
         query_starts, owners, *rest = upload(table, device)
         chunks = [Chunk(*size, *pair) for size, *pair in zip(sizes, rest[::2], rest[1::2], strict=True)]
-        return Group(
-            slice(self._starts[requests.start], self._starts[requests.stop]), splits, query_starts, owners, chunks
-        )
+        return Group(page_table, rows, splits, query_starts, owners, chunks)
 
 
 def check_lengths(
@@ -108,6 +149,27 @@ def check_lengths(
     checks.integer("the sum of query_lens", sum(news), 0, 2**31 - 1)
     checks.tensor("page_table", page_table, (len(news), "pages"), checks.INDICES, device)
     return news, prefixes
+
+
+def _check_shared(shared: SharedPrefixes | None, prefix_lens: list[int]) -> list[tuple[list[int], int]]:
+    """Returns the pairs, with their requests in order. A request is in one at most, so no rounding builds up."""
+    if shared is not None and not isinstance(shared, list | tuple):
+        raise TypeError(f"shared_prefixes must be a list of pairs (requests, length); got {type(shared).__name__}")
+    pairs, seen = [], set()
+    for index, pair in enumerate(shared or ()):
+        name = f"shared_prefixes[{index}]"
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair (requests, length); got {pair!r}")
+        requests = sorted(_as_list(f"{name}[0]", pair[0]))
+        for request in requests:
+            checks.integer(f"a request of {name}", request, 0, len(prefix_lens) - 1)
+            if request in seen:
+                raise ValueError(f"shared_prefixes names request {request} twice; it may share only one prefix")
+            seen.add(request)
+        shortest = min((prefix_lens[request] for request in requests), default=MAX_LENGTH)
+        checks.integer(f"the length of {name}, within each request's prefix,", pair[1], 0, shortest)
+        pairs.append((requests, pair[1]))
+    return pairs
 
 
 def _as_list(name: str, lengths: Lengths) -> list[int]:

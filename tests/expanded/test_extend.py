@@ -4,6 +4,7 @@ import torch
 import mla_core as mla
 from mla_core.runtime.checks import FP8
 from mla_core.testing.expanded import ExtendCase
+from mla_core.testing.variants import record_variants
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -40,6 +41,81 @@ def test_rounding_does_not_build_up_over_chunks(device):
 def test_no_rope_and_host_tensors_for_lengths(device):
     case = make([(5, 70), (4, 0)], device, rope_dim=0)
     case.verify(*case.run(case.plan(prefix_lens=torch.tensor(case.prefix_lens))))
+
+
+def share(case, pairs):
+    """Gives each pair's requests the first one's pages, as many as its length fills."""
+    for (first, *others), length in pairs:
+        pages = length // case.spec.page_size
+        tokens = pages * case.spec.page_size
+        for other in others:
+            case.table[other, :pages], case.slots[other][:tokens] = (
+                case.table[first, :pages],
+                case.slots[first][:tokens],
+            )
+    return case
+
+
+@pytest.fixture(params=["kernels", "reference"])
+def also_the_reference(request, kernels, monkeypatch):
+    if request.param == "reference":
+        monkeypatch.setenv("MLA_KERNELS", "torch")
+
+
+SHARERS = [(5, 70), (3, 64), (4, 50), (0, 64), (2, 90), (6, 32)]
+
+
+@pytest.mark.usefixtures("also_the_reference")
+@pytest.mark.parametrize(
+    ("pairs", "chunk_tokens", "projected"),
+    [
+        ([([0, 1, 2], 50)], 200, [48, 22 + 16 + 2 + 90 + 32]),
+        ([([4, 0, 3, 1], 64), ([2, 5], 32)], 40, [40, 24, 32, 6 + 18, 26]),
+    ],
+    ids=["neighbours", "two prefixes in turns"],
+)
+def test_a_shared_prefix_is_expanded_once(device, pairs, chunk_tokens, projected):
+    case = share(make(SHARERS, device, heads=1, layout="shuffled"), pairs)
+    out, lse = case.run(case.plan(shared_prefixes=pairs, chunk_tokens=chunk_tokens))
+    assert case.projected == [20, *projected]
+    case.verify(out, lse)
+
+
+def test_shared_keys_are_split_and_written_into_any_out(device):
+    pairs = [([0, 2], 2496)]
+    case = share(make([(2, 2501), (1, 0), (3, 2496)], device, heads=1), pairs)
+    plan, out = case.plan(shared_prefixes=pairs), case.q.new_empty(6, 1, 128, dtype=torch.float32)[..., 64:]
+    assert plan._groups[0].splits > 1
+    case.verify(out, case.run(plan, out=out)[1])
+
+
+@pytest.mark.parametrize("pairs", [[], [([], 9), ([4], 90)], [([0, 3], 64)], [([0, 1], 15)]], ids=str)
+def test_sharing_that_saves_nothing_leaves_the_plan_as_it_is(device, pairs):
+    case = make(SHARERS, device)
+    assert repr(case.plan(shared_prefixes=pairs)._groups) == repr(case.plan()._groups)
+
+
+def test_sharing_needs_no_other_kernel(device):
+    if device.type != "cpu":
+        pytest.skip("only the interpreter's launches are recorded")
+    pairs = [([0, 2], 16)]
+    case = share(make([(2, 17), (1, 0), (3, 16)], device, heads=1), pairs)
+    with record_variants() as variants:
+        case.run(case.plan())
+        usual = set(variants)
+        case.run(case.plan(shared_prefixes=pairs))
+    assert usual and set(variants) == usual
+
+
+@pytest.mark.usefixtures("also_the_reference")
+def test_a_prefix_that_is_not_shared_after_all_gives_nan(device, monkeypatch):
+    case = share(make([(2, 40), (1, 20), (3, 32)], device, heads=1), [([0, 2], 16)])
+    out, lse = case.run(case.plan(shared_prefixes=[([0, 2], 32)]))
+    for result in (out, lse):
+        assert result[[0, 1, 3, 4, 5]].isnan().all() and result[2].isfinite().all()
+    monkeypatch.setenv("MLA_CHECK", "1")
+    with pytest.raises(ValueError, match=r"requests \[0, 2\] share 2 pages, but their rows .* differ in column 1"):
+        case.plan(shared_prefixes=[([0, 2], 32)])
 
 
 def test_padding_rows_are_empty(device):
@@ -100,6 +176,12 @@ def test_the_rule_picks_the_path_that_was_faster_on_an_h100(heads):
         ({"query_lens": 4}, TypeError, "query_lens must be a list"),
         ({"query_lens": [9]}, ValueError, "q has 4 tokens; it must have at least the plan's 9"),
         ({"chunk_tokens": 0}, ValueError, "chunk_tokens is 0"),
+        ({"shared_prefixes": 16}, TypeError, "shared_prefixes must be a list of pairs"),
+        ({"shared_prefixes": [[0]]}, TypeError, r"shared_prefixes\[0\] must be a pair"),
+        ({"shared_prefixes": [(0, 16)]}, TypeError, r"shared_prefixes\[0\]\[0\] must be a list"),
+        ({"shared_prefixes": [([0, 1], 16)]}, ValueError, r"a request of shared_prefixes\[0\] is 1"),
+        ({"shared_prefixes": [([0], 16), ([0], 8)]}, ValueError, "names request 0 twice"),
+        ({"shared_prefixes": [([0], 21)]}, ValueError, "within each request's prefix, is 21"),
         ({"heads": 3}, ValueError, r"q has shape \[4, 2, 128\]; it must be \[tokens, 3, width\]"),
         ({"spec": mla.CacheSpec()}, ValueError, "plan is for CacheSpec"),
         ({"prefix_lens": [40]}, ValueError, "page_table holds 2147483647"),
