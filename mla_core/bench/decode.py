@@ -37,8 +37,8 @@ def grid(options: Options, shapes: str = _SHAPES, traffic: str = _TRAFFIC, dtype
         standard = batch if case == case.standard else _batch(case.standard, options)
         return [read_floor(standard), *hopper_peers(standard, options.peers), ours(batch)]
 
-    for case in _cases(options, shapes, traffic, dtypes, options.layouts or ["plain"], options.page_sizes or [64]):
-        yield _cell(case, prepare)
+    for case in cases(options, shapes, traffic, dtypes, options.layouts or ["plain"], options.page_sizes or [64]):
+        yield cell(case, prepare)
 
 
 def fp8_batch(options: Options) -> Iterator[Cell]:
@@ -61,8 +61,8 @@ def layouts(options: Options) -> Iterator[Cell]:
     def prepare(case: Case) -> list[Contestant]:
         return [on(case, "plain", 64)._replace(role="peer"), *(on(case, *other) for other in others)]
 
-    for case in _cases(options, "16x1 64x1 128x1", "8x2k 64x4k 128x8k", "bf16 fp8"):
-        yield _cell(case, prepare)
+    for case in cases(options, "16x1 64x1 128x1", "8x2k 64x4k 128x8k", "bf16 fp8"):
+        yield cell(case, prepare)
 
 
 def wide_query(options: Options) -> Iterator[Cell]:
@@ -70,8 +70,8 @@ def wide_query(options: Options) -> Iterator[Cell]:
         baseline = ours(_batch(case, options), "fp8 query")._replace(role="peer")
         return [baseline, ours(_batch(replace(case, query_dtype=torch.bfloat16), options), "bf16 query")]
 
-    for case in _cases(options, "16x1 32x1 16x4 64x1 128x1", _TRAFFIC, "fp8"):
-        yield _cell(case, prepare)
+    for case in cases(options, "16x1 32x1 16x4 64x1 128x1", _TRAFFIC, "fp8"):
+        yield cell(case, prepare)
 
 
 def invariant(options: Options) -> Iterator[Cell]:
@@ -82,8 +82,8 @@ def invariant(options: Options) -> Iterator[Cell]:
             peers.append(fa3(batch, ops, "fa3-one-split", 1))
         return [*peers, ours(batch, "invariant", batch_invariant=True)]
 
-    for case in _cases(options, _SHAPES, _TRAFFIC, "bf16 fp8"):
-        yield _cell(case, prepare)
+    for case in cases(options, _SHAPES, _TRAFFIC, "bf16 fp8"):
+        yield cell(case, prepare)
 
 
 def tree(options: Options) -> Iterator[Cell]:
@@ -91,9 +91,9 @@ def tree(options: Options) -> Iterator[Cell]:
         chain = ours(_batch(case, options), "chain")._replace(role="peer")
         return [chain, ours(Batch(case, options.device, options.pool_tokens, tree=True), "tree")]
 
-    for case in _cases(options, "16x4 16x16 16x64 128x8", "8x2k 64x4k", "bf16 fp8"):
+    for case in cases(options, "16x4 16x16 16x64 128x8", "8x2k 64x4k", "bf16 fp8"):
         checks.integer(f"the query length of {case.shape}, as a tree,", case.shape.query_len, 1, TREE_TOKENS)
-        yield _cell(case, prepare)
+        yield cell(case, prepare)
 
 
 def portable(options: Options) -> Iterator[Cell]:
@@ -106,8 +106,8 @@ def portable(options: Options) -> Iterator[Cell]:
             ours_under(partial(portable_kernels, SMALL_SHARED_BYTES), batch, "portable 99 KB"),
         ]
 
-    for case in _cases(options, "16x1 32x1 16x4 64x1 128x1", _TRAFFIC, "bf16"):
-        yield _cell(case, prepare)
+    for case in cases(options, "16x1 32x1 16x4 64x1 128x1", _TRAFFIC, "bf16"):
+        yield cell(case, prepare)
 
 
 def build(options: Options) -> Iterator[Cell]:
@@ -120,8 +120,8 @@ def build(options: Options) -> Iterator[Cell]:
 
         return [Contestant("build", "ours", lambda _: plan(), 16, error)]
 
-    for case in _cases(options, "16x1 16x4 128x1", "8x2k 256x4k", "bf16"):
-        yield _cell(case, prepare)._replace(unit="us per call", bytes=0, flops=0)
+    for case in cases(options, "16x1 16x4 128x1", "8x2k 256x4k", "bf16"):
+        yield cell(case, prepare)._replace(unit="us per call", bytes=0, flops=0)
 
 
 def step(options: Options) -> Iterator[Cell]:
@@ -132,16 +132,16 @@ def step(options: Options) -> Iterator[Cell]:
         batch = _batch(case, options)
         return [with_planning(contestant) for contestant in (*hopper_peers(batch, options.peers), ours(batch))]
 
-    for case in _cases(options, "16x1 128x1", "8x2k 256x4k", "bf16 fp8"):
-        yield _cell(case, prepare)
+    for case in cases(options, "16x1 128x1", "8x2k 256x4k", "bf16 fp8"):
+        yield cell(case, prepare)
 
 
 def host(options: Options) -> Iterator[Cell]:
     def prepare(case: Case) -> list[Contestant]:
         return [ours(_batch(case, options))._replace(layers=MODEL_LAYERS)]
 
-    for case in _cases(options, "16x1 128x1", "8x2k", "bf16 fp8"):
-        yield _cell(case, prepare)._replace(unit="us of host time per call", clock="host", bytes=0, flops=0)
+    for case in cases(options, "16x1 128x1", "8x2k", "bf16 fp8"):
+        yield cell(case, prepare)._replace(unit="us of host time per call", clock="host", bytes=0, flops=0)
 
 
 def large(options: Options, usual: str = "128x8k") -> Iterator[Cell]:
@@ -152,11 +152,11 @@ def large(options: Options, usual: str = "128x8k") -> Iterator[Cell]:
         baseline = per_token(replace(case, traffic=parse_traffic(usual)), usual)
         return [baseline._replace(role="peer"), per_token(case, "mla-core")]
 
-    for case in _cases(options, "16x1 128x1", "1x1m 1024x8k", "bf16 fp8"):
-        yield _cell(case, prepare)._replace(unit="us per million cached tokens", bytes=0, flops=0)
+    for case in cases(options, "16x1 128x1", "1x1m 1024x8k", "bf16 fp8"):
+        yield cell(case, prepare)._replace(unit="us per million cached tokens", bytes=0, flops=0)
 
 
-def _cases(
+def cases(
     options: Options,
     shapes: str,
     traffic: str,
@@ -180,7 +180,7 @@ def _batch(case: Case, options: Options) -> Batch:
     return Batch(case, options.device, options.pool_tokens)
 
 
-def _cell(case: Case, prepare: Callable[[Case], list[Contestant]]) -> Cell:
+def cell(case: Case, prepare: Callable[[Case], list[Contestant]]) -> Cell:
     table = f"{DTYPE_NAMES[case.spec.dtype]} cache"
     if case.spec != case.standard.spec:
         table += f", {case.spec.layout}/{case.spec.page_size}"

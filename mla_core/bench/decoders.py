@@ -76,9 +76,12 @@ def hopper_peers(batch: Batch, peers: Peers) -> list[Contestant]:
     if batch.case.spec.is_fp8:
         return [flashmla_fp8(batch, ops)] if (ops := peers.ops("flashmla-fp8")) else []
     contestants = [flashmla(batch, ops)] if (ops := peers.ops("flashmla")) else []
-    if ops := peers.ops("fa3"):
-        contestants += [fa3(batch, ops, "fa3", FA3_GRAPH_SPLITS), fa3(batch, ops, "fa3-auto", 0)]
-    return contestants
+    return contestants + fa3_peers(batch, peers)
+
+
+def fa3_peers(batch: Batch, peers: Peers) -> list[Contestant]:
+    ops = peers.ops("fa3")
+    return [fa3(batch, ops, "fa3", FA3_GRAPH_SPLITS), fa3(batch, ops, "fa3-auto", 0)] if ops else []
 
 
 def flashmla(batch: Batch, ops: Any) -> Contestant:

@@ -83,20 +83,31 @@ def _fa3_ragged(ops: Any, **fixed: Any) -> Callable[..., Any]:
 
 
 class Prompts:
-    """Expanded queries, keys and values as vLLM passes them: the values are a slice of the up-projection."""
+    """Expanded queries, keys and values as vLLM passes them: the values are a slice of the up-projection.
 
-    def __init__(self, heads: int, lengths: tuple[int, ...], device: torch.device, layers: int) -> None:
-        generator = torch.Generator(device).manual_seed(0)
-        normal = partial(
-            torch.randn, layers, sum(lengths), heads, generator=generator, dtype=torch.bfloat16, device=device
+    With `query_len`, only so many of a prompt's last tokens have a query.
+    """
+
+    def __init__(
+        self, heads: int, lengths: tuple[int, ...], device: torch.device, layers: int, query_len: int | None = None
+    ) -> None:
+        generator, queries = torch.Generator(device).manual_seed(0), [query_len or length for length in lengths]
+
+        def normal(tokens: int, width: int) -> torch.Tensor:
+            return torch.randn(layers, tokens, heads, width, generator=generator, dtype=torch.bfloat16, device=device)
+
+        self.q, self.k = normal(sum(queries), NOPE + ROPE), normal(sum(lengths), NOPE + ROPE)
+        self.v = normal(sum(lengths), NOPE + VALUE)[..., NOPE:]
+        self.query_starts, self.key_starts = (
+            torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
+            for counts in (queries, lengths)
         )
-        self.q, self.k, self.v = normal(NOPE + ROPE), normal(NOPE + ROPE), normal(NOPE + VALUE)[..., NOPE:]
-        self.starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-        self.longest = max(lengths)
+        self.most_queries, self.most_keys = max(queries), max(lengths)
 
     def ours(self, name: str = "mla-core") -> Contestant:
         def launch(layer: int) -> torch.Tensor:
-            return mla.prefill(self.q[layer], self.k[layer], self.v[layer], self.starts, self.starts, scale=SCALE)
+            starts = self.query_starts, self.key_starts
+            return mla.prefill(self.q[layer], self.k[layer], self.v[layer], *starts, scale=SCALE)
 
         return Contestant(name, "ours", launch, len(self.q), self.error)
 
@@ -104,8 +115,8 @@ class Prompts:
         if not (ops := options.peers.ops("fa3")):
             return []
         attend = _fa3_ragged(
-            ops, cu_seqlens_q=self.starts, cu_seqlens_k=self.starts, max_seqlen_q=self.longest,
-            max_seqlen_k=self.longest, is_causal=True,
+            ops, cu_seqlens_q=self.query_starts, cu_seqlens_k=self.key_starts, max_seqlen_q=self.most_queries,
+            max_seqlen_k=self.most_keys, is_causal=True,
         )  # fmt: skip
 
         def launch(layer: int) -> torch.Tensor:
@@ -120,10 +131,11 @@ class Prompts:
     def _answers(self) -> list[tuple[slice, torch.Tensor]]:
         """The first, middle and last rows of each prompt."""
         answers = []
-        for start, end in itertools.pairwise(self.starts.tolist()):
+        ranges = (itertools.pairwise(starts.tolist()) for starts in (self.query_starts, self.key_starts))
+        for (start, end), (first_key, end_key) in zip(*ranges, strict=True):
             for stop in {min(start + CHECKED_ROWS, end), (start + end + 1) // 2, end}:
-                rows, keys = slice(max(stop - CHECKED_ROWS, start), stop), slice(start, stop)
-                starts = (torch.tensor([0, stop - part.start]) for part in (rows, keys))
+                rows, keys = slice(max(stop - CHECKED_ROWS, start), stop), slice(first_key, end_key - end + stop)
+                starts = (torch.tensor([0, part.stop - part.start]) for part in (rows, keys))
                 want, _ = reference.prefill(self.q[0, rows], self.k[0, keys], self.v[0, keys], *starts, scale=SCALE)
                 answers.append((rows, want))
         return answers

@@ -1,6 +1,6 @@
 """The suites, by the names that `mla-core bench` takes."""
 
-from mla_core.bench import decode, prefill, sparse, update
+from mla_core.bench import corners, decode, prefill, sparse, update
 from mla_core.bench.cells import Suite
 
 _WORK = ("shapes", "traffic")
@@ -25,4 +25,5 @@ SUITES = {
     "prefill": Suite("causal prefill, against FlashAttention-3", prefill.prefill, _WORK),
     "extend": Suite("extends over a cached prefix, against FlashAttention-3", prefill.extend, _WORK),
     "extend-paths": Suite("the absorbed and the expanded extend, and the rule's choice", prefill.extend_paths, _WORK),
+    "corners": Suite("cases off the grid in which a peer has been faster", corners.cells),
 }

@@ -136,13 +136,16 @@ class Case:
 class Batch:
     """A case's tensors. As in an engine, there is one table of shuffled pages and a cache for each layer.
 
-    With `tree`, each request's new tokens form a random tree instead of a chain.
+    With `tree`, each request's new tokens form a random tree instead of a chain. With `shared`, all requests
+    have the same pages, as far as each reaches.
     """
 
-    def __init__(self, case: Case, device: torch.device, pool_tokens: int = POOL_TOKENS, tree: bool = False) -> None:
+    def __init__(
+        self, case: Case, device: torch.device, pool_tokens: int = POOL_TOKENS, tree: bool = False, shared: bool = False
+    ) -> None:
         spec, lengths, (heads, query_len) = case.spec, case.traffic.lengths, case.shape
         counts = torch.tensor([-(-length // spec.page_size) for length in lengths])
-        live = int(counts.sum())
+        live = int(counts.max() if shared else counts.sum())
         pool = _pool(replace(spec, page_size=1, layout="plain"), max(pool_tokens, live * spec.page_size), device)
         layers = min(MAX_LAYERS, len(pool) // spec.page_size // live)
         pages = len(pool) // spec.page_size // layers
@@ -152,9 +155,10 @@ class Batch:
         self.case, self.device = case, device
         self.caches = [KVCache(spec, storage) for storage in storages]
         self.live_pages = torch.randperm(pages, generator=generator, dtype=torch.int32, device=device)[:live]
-        self._pages_of = self.live_pages.split(counts.tolist())
+        sizes = counts.tolist()
+        self._pages_of = [self.live_pages[:size] for size in sizes] if shared else list(self.live_pages.split(sizes))
         self.page_table = torch.zeros(len(lengths), int(counts.max()), dtype=torch.int32, device=device)
-        self.page_table[(torch.arange(int(counts.max())) < counts[:, None]).to(device)] = self.live_pages
+        self.page_table[(torch.arange(int(counts.max())) < counts[:, None]).to(device)] = torch.cat(self._pages_of)
         self.kv_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
         self.query_starts = torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * query_len
         q = torch.randn(len(lengths) * query_len, heads, spec.width, generator=generator, device=device)

@@ -55,6 +55,12 @@ def test_a_trees_answer_is_the_references_and_not_a_chains(device):
     assert tree.error(out) < 1e-5 and chain.error(out) > 0.1
 
 
+def test_shared_requests_read_the_same_pages(device):
+    case = Case(Shape(1, 1), parse_traffic("3x200-even"), CacheSpec(), torch.bfloat16)
+    first, *others = Batch(case, device, 4096, shared=True).page_table.tolist()
+    assert others == [first] * 2 and len(set(first)) == 4
+
+
 def test_each_layer_reads_other_pages(device):
     case = Case(Shape(1, 1), parse_traffic("3x100"), CacheSpec(), torch.bfloat16)
     batch = Batch(case, device, 4096)
