@@ -110,11 +110,11 @@ lint-workflows: $(VENV)/actionlint
 	PATH="$(abspath $<)/bin:$$PATH" actionlint
 
 bench-vllm: $(INSTALLED)
-	$(BIN)/python -m ci.engines.vllm.throughput
+	$(BIN)/python -m ci.engines.vllm.throughput $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 # It runs where SGLang is installed with its GPU libraries, which the tests' environment leaves out.
 bench-sglang:
-	$(PYTHON) -m ci.engines.sglang.throughput
+	$(PYTHON) -m ci.engines.sglang.throughput $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(NEWEST) $(TRITONS)/triton-*
