@@ -16,6 +16,9 @@ from mla_core.cache.update import Rotary, update_cache, update_cache_
 from mla_core.expanded.extend import ExtendPlan, decode_is_cheaper, extend
 from mla_core.expanded.prefill import prefill
 from mla_core.formats.spec import CacheSpec
+from mla_core.indexer.quantise import quantise_index_query, write_index_keys
+from mla_core.indexer.score import score_keys
+from mla_core.indexer.select import select_keys
 from mla_core.layer.attention import MLAAttention
 from mla_core.merge import merge
 from mla_core.warm_up import warm_up
@@ -41,10 +44,14 @@ __all__ = [
     "pack_tree_mask",
     "page_table_from_slots",
     "prefill",
+    "quantise_index_query",
+    "score_keys",
+    "select_keys",
     "settings",
     "sparse_attention",
     "update_cache",
     "update_cache_",
     "warm_up",
     "workspace_bytes",
+    "write_index_keys",
 ]

@@ -7,7 +7,7 @@ from mla_core.formats.tokens import FP8_MAX, Field, Fields
 from mla_core.runtime.checks import FP8
 
 WIDTH = 128
-FIELDS = Fields(Field(WIDTH, FP8), Field(1, torch.float32), Field(0, FP8))
+FIELDS = Fields(Field(WIDTH, WIDTH, FP8), Field(1, 1, torch.float32), Field(0, 0, FP8), Field(0, 0, FP8))
 KEY_BYTES = sum(field.nbytes for field in FIELDS)
 LEAST_EXPONENT = -22  # Of a scale: the model takes a vector's largest value for at least 1e-4.
 
@@ -17,7 +17,7 @@ PADDING, NO_ANSWER = -1, -2
 
 def segments(page_size: int) -> Segments:
     """The values are the `latent` segment."""
-    return segmented(page_size, FIELDS)
+    return segmented(page_size, FIELDS, ())
 
 
 def encode(real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

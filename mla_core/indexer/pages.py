@@ -5,6 +5,7 @@ import torch
 from mla_core.formats import index_keys
 from mla_core.formats.index_keys import KEY_BYTES
 from mla_core.formats.spec import MAX_PAGE_SIZE
+from mla_core.formats.tokens import Scaling
 from mla_core.kernels.common.paging import Pool
 from mla_core.runtime import checks
 from mla_core.runtime.launch import UNSCALED, constants
@@ -29,5 +30,5 @@ def check_cache(index_cache: torch.Tensor) -> None:
 
 def pool_of(index_cache: torch.Tensor) -> Pool:
     page_size = index_cache.shape[1]
-    layout = constants((page_size, KEY_BYTES, *index_keys.segments(page_size)))
+    layout = constants((page_size, KEY_BYTES, *index_keys.segments(page_size), Scaling(index_keys.LEAST_EXPONENT)))
     return Pool(index_cache, index_cache.stride(0), UNSCALED, *layout)

@@ -20,7 +20,7 @@ import torch
 
 from mla_core import CacheSpec
 from mla_core.runtime.checks import FP8
-from mla_core.testing import trials
+from mla_core.testing import indexer, trials
 from mla_core.testing.pools import PORTABLE_TOKENS
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -99,6 +99,13 @@ FEATURES: dict[str, list[partial[None]]] = {
     "projections": [
         partial(trials.projections, spec=PLAIN, heads=16, nope=128, value=128),
         partial(trials.projections, spec=QUANTISED, heads=40, nope=192, value=256),
+    ],
+    "indexer": [
+        partial(indexer.quantise, page_size=64, heads=64, dtype=BF16),
+        partial(indexer.quantise, page_size=7, heads=5, dtype=torch.float32),
+        partial(indexer.select, heads=64, page_size=64, top_k=2048),
+        partial(indexer.select, heads=6, page_size=7, top_k=100),
+        partial(indexer.prompt, heads=32, top_k=2048),
     ],
     "sinks": [
         partial(trials.sink, spec=CacheSpec(dtype=FP16)),

@@ -98,6 +98,16 @@ class Move(NamedTuple):
         return f"{self.arch}-{name_of(self.spec)}"
 
 
+class Index(NamedTuple):
+    arch: str
+    heads: int
+    page_size: int = 64
+    all_ops: bool = False  # The others add nothing to `select_keys` but the cast to FP8, and a plain store.
+
+    def __str__(self):
+        return f"{self.arch}-{self.heads}-{self.page_size}"
+
+
 # What the engines run most, and what comes closest to a limit.
 USUAL_DECODES = [
     Decode("sm90", CacheSpec(), BF16, 128),
@@ -162,6 +172,19 @@ OTHER_MOVES = [
     Move("sm80", PORTABLE_TOKENS["352"]),
     Move("sm90", PORTABLE_TOKENS["584"]),
 ]
+
+# The indexer's config follows from the GPU and the heads. Past 64 heads it takes the most shared memory.
+INDEXES = [
+    Index("sm80", 64, all_ops=True),
+    Index("sm86", 100),
+    Index("sm89", 32, 16),
+    Index("sm90", 32, all_ops=True),
+    Index("sm100", 64),
+    Index("sm120", 6, 7),
+    Index("gfx942", 64),
+    Index("gfx950", 32, 128, all_ops=True),
+]
+TARGETS = GPUS | {"sm86": GPUS["sm89"]._replace(name="A40", arch="sm86", processors=84)}
 
 
 def completing(chosen, candidates):

@@ -24,7 +24,7 @@ from mla_core import CacheSpec
 from mla_core.absorbed import projection
 from mla_core.testing import offline
 from tests.kernels import compile_matrix as matrix
-from tests.kernels.compile_matrix import BF16
+from tests.kernels.compile_matrix import BF16, FP8
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,7 @@ class Kernel(NamedTuple):
     wgmma_loops: list[list[str]]  # The instructions of each.
     loader_loops: list[list[str]]
     unused_barriers: int
+    sum_layouts: set[str]  # Of the float32 matrices that it reduces.
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,8 @@ def compiled():
         def compile_and_check(arch, call, *case):
             kernels = process.submit(compile_kernels, arch, call, *case).result()
             assert not [kernel.name for kernel in kernels if kernel.compiled_late]
-            assert max(kernel.shared_bytes for kernel in kernels) <= offline.GPUS[arch].shared_bytes
-            if arch in ("sm80", "gfx942", "gfx950"):  # Their FP8 is none, or may be another: bytes are decoded by hand.
+            assert max(kernel.shared_bytes for kernel in kernels) <= matrix.TARGETS[arch].shared_bytes
+            if arch in ("sm80", "sm86", "gfx942", "gfx950"):  # Their FP8 is none, or may be another.
                 assert not [kernel.name for kernel in kernels if kernel.has_fp8_type]
             return {kernel.name: kernel for kernel in kernels}
 
@@ -86,6 +87,16 @@ def test_the_ops_that_move_rows(call, compiled):
 @each([], list(offline.GPUS))
 def test_the_projections(call, compiled):
     assert compiled(call, project).keys() == {"absorb_kernel", "project_values"}
+
+
+@each([], matrix.INDEXES)
+def test_the_indexer(call, compiled):
+    kernels = compiled(call.arch, index, *call[1:])
+    assert len(kernels) == (7 if call.all_ops else 4)
+    for kernel in (kernels["fill_lists"], kernels.get("score_rows", kernels["fill_lists"])):
+        assert len(kernel.sum_layouts) == 1, "a token's heads are summed in an order that depends on its place"
+        assert bool(kernel.wgmma_loops) == (call.arch == "sm90")
+        assert not count(kernel.wgmma_loops, "^(LDL|STL)"), "a wgmma loop spills"
 
 
 def test_the_fp8_of_gfx942_is_refused():
@@ -200,19 +211,33 @@ def project(size, heads=64, nope=384, value=256):
     projection.project(sliced(size, heads, 512), w_uv.mT, sliced(size, heads, value))
 
 
+def index(size, heads, page_size, all_ops):
+    integers = functools.partial(sliced, dtype=torch.int32)
+    cache, weights = torch.zeros(size, page_size, 132, dtype=torch.uint8), sliced(size, heads, dtype=torch.float32)
+    batch = sliced(size, heads, 128, dtype=FP8), weights, cache, integers(size, size), integers(size)
+    mla.select_keys(*batch, integers(size + 1), size, top_k=2048)
+    if all_ops:
+        mla.score_keys(*batch, integers(size + 1), size, out=sliced(size, size, dtype=torch.float32))
+        mla.write_index_keys(cache, integers(size), sliced(size, 128), skip_slot=size)
+        mla.quantise_index_query(head_major(size, heads, 128), weights)
+
+
 def compile_kernels(arch, call, *case):
-    with offline.compiling_for(offline.GPUS[arch]) as kernels:
+    with offline.compiling_for(matrix.TARGETS[arch]) as kernels:
         call(WARM_UP, *case)
         warm = list(kernels)
         for size in LATER:
             call(size, *case)
     reports = []
     for kernel in dict.fromkeys(kernels):
-        graph = control_flow(kernel) if kernel.name in ("hopper_decode", "hopper_prefill") else networkx.DiGraph()
+        is_watched = arch == "sm90" and kernel.name in ("hopper_decode", "hopper_prefill", "score_rows", "fill_lists")
+        graph = control_flow(kernel) if is_watched else networkx.DiGraph()
         # The loader's loop over tiles is the one that both copies and waits for a barrier.
         loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], ["UTMALDG|LDGSTSBAR", "PHASECHK"])]
         ir, late = kernel.asm["ttgir"], kernel not in warm
-        reports.append(Kernel(kernel.name, kernel.metadata.shared, late, "f8E" in ir, *loops, unused_barriers(ir)))
+        sums = set(re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\) ->", ir))
+        shared = kernel.metadata.shared
+        reports.append(Kernel(kernel.name, shared, late, "f8E" in ir, *loops, unused_barriers(ir), sums))
     return reports
 
 

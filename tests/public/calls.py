@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 import mla_core as mla
+from mla_core.runtime.checks import FP8
 from mla_core.testing.pools import all_bytes
 
 SPEC = mla.CacheSpec()
@@ -42,6 +43,10 @@ CALLS = {
     "sparse_attention": "q=absorbed cache indices scale lengths out=means workspace return_lse",
     "decode, projecting": "q=absorbed cache step scale out return_lse w_uv",
     "sparse_attention, in two caches": "q=absorbed cache indices scale out workspace w_uv sinks extra batch_invariant",
+    "write_index_keys": "index_cache slots keys=index_keys skip_slot",
+    "quantise_index_query": "q weights scale",
+    "select_keys": "q=index_q weights index_cache page_table kv_lens query_starts max_query_len top_k",
+    "score_keys": "q=index_q weights index_cache page_table kv_lens query_starts max_query_len out=scores",
     "workspace_bytes": "spec heads max_requests max_tokens device batch_invariant share_prefixes",
     "merge": "outs lses out",
     "prefill": "q k v query_starts key_starts scale max_query_len causal out return_lse",
@@ -132,6 +137,11 @@ def make_scene(device, shorter=0):
     s.q_nope, s.w_uk, s.w_uv = normal(tokens, HEADS, 64), normal(HEADS, 64, 512) / 8, normal(HEADS, 512, 64) / 8
     s.sinks = normal(HEADS, dtype=torch.float32)
     s.extra = mla.KVCache(mla.CacheSpec(2), normal(4, 2, 576)), integers(*[[5, 0]] * tokens), s.lengths.clamp(max=2)
+
+    s.index_keys, s.index_q, s.top_k = normal(tokens, 128), s.q.to(FP8), 16
+    s.weights, s.scores = (normal(tokens, width, dtype=torch.float32) for width in (HEADS, 100))
+    values, scales = normal(PAGES, 64 * 128, dtype=FP8), normal(PAGES, 64, dtype=torch.float32)
+    s.index_cache = torch.cat([values.view(torch.uint8), scales.view(torch.uint8)], 1).view(PAGES, 64, 132)
     return s
 
 

@@ -33,6 +33,9 @@ LEGAL = {
           "return_lse: type", "return_lse: text", "w_uk: strides", "w_uv: strides"},
     "MetadataBuilder.build": {"tree_mask: 0"},
     "sparse_attention": {"indices: 1", "extra[1]: 1"},
+    "write_index_keys": {"index_cache: 0", "index_cache: 1", "keys: 0"},
+    "select_keys": {"index_cache: 0", "index_cache: 1"},
+    "score_keys": {"index_cache: 0", "index_cache: 1", "out: 1"},
     "Rotary": {"cos_sin: device", "cos_sin: host"},
     "ExtendPlan": {"page_table: host"},
     "update_cache_": {"q_rope: 1"},
@@ -203,6 +206,8 @@ LIMITS = [
     ("decode", lambda s: {"workspace": s.workspace[1:]}, "workspace must be contiguous, aligned to 16 bytes"),
     ("sparse_attention", lambda s: {"q": repeated(s.absorbed, 2**24 + 1), "out": None}, "token count is 16777217"),
     ("sparse_attention", lambda s: {"q": many_heads(s, 2**28), "out": None}, "token count is 5"),
+    ("select_keys", lambda s: {"top_k": 2**14 + 1}, "top_k is 16385"),
+    ("select_keys", lambda s: {"q": repeated(s.index_q, 2**24 + 1)}, "token count is 16777217"),
     ("page_table_from_slots", lambda s: {"page_size": 2**20 + 1}, "page_size is 1048577"),
     ("pack_tree_mask", lambda s: {"mask": s.mask[:, :1].repeat(1, 65)}, "mask has 65 columns"),
     ("prefill", lambda s: {"q": wide(s, 400), "k": wide(s, 400), "out": None}, "q is 400"),
@@ -224,7 +229,7 @@ VALUES = [
     ("KVCache.copy", put("target_slots", 4, 71), "target_slots holds 71 more than once"),
     *(
         (name, put("slots", 4, 70), "slots holds 70 more than once")
-        for name in ("KVCache.write", "update_cache", "update_cache_", "MLAAttention.forward")
+        for name in ("KVCache.write", "update_cache", "update_cache_", "MLAAttention.forward", "write_index_keys")
     ),
     *(
         (name, put("positions", 4, position), f"positions holds {position}")
