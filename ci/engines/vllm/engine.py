@@ -59,6 +59,9 @@ run = RUNNER.run
 def start(model: Path | str, **options: Any) -> Any:
     from vllm import LLM, plugins
 
+    from ci import interpreter  # Triton must be imported after `VARIABLES` are set.
+
+    interpreter.patch_once_a_launch()
     if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
         plugins.load_general_plugins()
     return LLM(str(model), **OPTIONS | options)
