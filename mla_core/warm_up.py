@@ -9,7 +9,7 @@ import torch
 from mla_core.absorbed.choice import Choice, choose_decode
 from mla_core.absorbed.decode import decode
 from mla_core.absorbed.plan import MetadataBuilder
-from mla_core.absorbed.shard import Shard
+from mla_core.absorbed.shard import WHOLE, Shard
 from mla_core.absorbed.sparse import sparse_attention
 from mla_core.cache.kv_cache import KVCache
 from mla_core.cache.update import Rotary, update_cache, update_cache_
@@ -51,11 +51,13 @@ def warm_up(
     elif build_options.get("shard") is not None:
         checks.instance("shard", build_options["shard"], Shard)
     spec, heads, query_dtype = cache.spec, builder.heads, dtype if q_scale is None else checks.FP8
+    shares = builder.shares_prefixes and not sparse and (build_options.get("shard") or WHOLE).world == 1
+    query_len = builder.config.block_rows if shares else decode_len  # A group fills its blocks.
     choice = choose_decode(
-        spec, heads, decode_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant, sparse=sparse
+        spec, heads, query_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant, sparse=sparse
     )
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
-    choice = replace(choice, config=f"{shape}; {choice.config}")
+    choice = replace(choice, config=f"{shape}{', sharing prefixes' * shares}; {choice.config}")
 
     options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, "w_uv": w_uv}
     if w_uv is None:  # An FP8 query would not say what dtype the result has.

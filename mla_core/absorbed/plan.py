@@ -114,7 +114,8 @@ class MetadataBuilder(Planner, Composite):
         self.planned, self.planned_query_len = step.identity, max_query_len
         self._captured |= self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         is_watched = settings.check_values() and not self._captured
-        self._copies = (kv_lens.clone(), query_starts.clone()) if is_watched else ()
+        planned_from = (kv_lens, query_starts, page_table)[: 3 if step.mode.sharing else 2]
+        self._copies = tuple(tensor.clone() for tensor in planned_from) if is_watched else ()
         return step
 
     @bound
@@ -162,7 +163,7 @@ class MetadataBuilder(Planner, Composite):
 
 
 def check_unchanged(step: Step) -> None:
-    """The plan holds the lengths as they were, so a change after `build` would drop keys in silence."""
-    for name, copy in zip(("kv_lens", "query_starts"), step.builder._copies, strict=False):
+    """The plan holds the lengths and the groups as they were, so a later change would read wrong keys in silence."""
+    for name, copy in zip(("kv_lens", "query_starts", "page_table"), step.builder._copies, strict=False):
         if not torch.equal(getattr(step, name), copy):
             raise ValueError(f"{name} has changed since build; build the step again after each change")

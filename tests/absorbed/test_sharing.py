@@ -13,6 +13,7 @@ from mla_core.testing.cases import JUNK_PAGE
 from mla_core.testing.measures import same_bits
 from mla_core.testing.plans import read_pieces
 from mla_core.testing.sharing import SharingCase, groups_of
+from mla_core.testing.variants import record_variants
 
 ON_GPU = torch.cuda.is_available()
 
@@ -163,3 +164,23 @@ def test_a_query_that_ends_early_gets_the_rows_that_it_has(device, kernels):
     case.decode(step, q=case.q[:3], out=out[:3])
     torch.testing.assert_close(out[:3].float(), case.expected()[0][:3], rtol=0.02, atol=0.02)
     assert (out[3:] == 1).all()
+
+
+def test_the_checks_notice_a_table_that_changed_after_build(device, monkeypatch):
+    monkeypatch.setenv("MLA_CHECK", "1")
+    case = SharingCase(narrow(), 4, [70, 70], 1, device, [(1, 0, 64)])
+    step = case.build()
+    case.page_table[1, 0] = case.page_table[1, 1]
+    with pytest.raises(ValueError, match="page_table has changed since build"):
+        case.decode(step)
+
+
+def test_warming_up_compiles_and_names_what_a_sharing_projected_layer_runs(device):
+    case = SharingCase(narrow(), 16, [3], 1, device, [])
+    w_uk = torch.zeros(16, 16, case.spec.latent_dim, dtype=torch.bfloat16, device=device)
+    with record_variants() as warmed:
+        choice = mla.warm_up(case.cache, case.builder, torch.bfloat16, return_lse=True, w_uk=w_uk, w_uv=w_uk.mT)
+    with record_variants() as served:
+        case.decode(w_uv=w_uk.mT, out=None)
+    assert "sharing prefixes" in choice.config and f"{case.builder.config.block_rows} rows" in choice.config
+    assert served <= warmed and (ON_GPU or len(served) == 8)
