@@ -6,14 +6,14 @@ import platform
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import mla_core as mla
-from mla_core import settings
+from mla_core import advice, settings
 from mla_core.absorbed.choice import choose_on
 from mla_core.bench import report, results, runner, workloads
 from mla_core.bench.cells import Cell, Options
@@ -29,7 +29,27 @@ from mla_core.testing.offline import GPUS
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 CHOICES = ("shapes", "traffic", "dtypes", "layouts", "page_sizes", "query_dtype")
 _NO_GPU = "CPU (no GPU found; --gpu h100 shows what would run on one)"
-_GPUS = {gpu.name.lower().replace(" ", ""): gpu for gpu in GPUS.values()}
+_SIBLINGS = (
+    GPUS["sm90"]._replace(name="H200"),
+    GPUS["sm90"]._replace(name="H800"),
+    GPUS["sm90"]._replace(name="H20", processors=78),
+    GPUS["sm89"]._replace(name="RTX 4090", processors=128),
+    GPUS["sm89"]._replace(name="A40", arch="sm86", processors=84),
+)
+_GPUS = {gpu.name.lower().replace(" ", ""): gpu for gpu in (*GPUS.values(), *_SIBLINGS)}
+# The options of `info` that need a model, and those that describe a shape in its place.
+_OF_A_MODEL = ("tp", "drafts")
+_OF_A_SHAPE = (
+    "shape",
+    "format",
+    "query_dtype",
+    "layout",
+    "page_size",
+    "latent_dim",
+    "rope_dim",
+    "sparse",
+    "batch_invariant",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,6 +65,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _info(args: argparse.Namespace) -> None:
+    defaults = _parser().parse_args(["info"])
+    for name in _OF_A_SHAPE if args.model else _OF_A_MODEL:
+        if getattr(args, name) != getattr(defaults, name):
+            raise ValueError(f"--{name.replace('_', '-')} {'does not go with' if args.model else 'needs'} MODEL")
+    if args.model:
+        _model_info(args)
+    else:
+        _shape_info(args)
+
+
+def _model_info(args: argparse.Namespace) -> None:
+    model = advice.read_model(args.model)
+    if not (args.gpu or torch.cuda.is_available()):
+        raise ValueError(f"torch {torch.__version__} finds no GPU; name one, as with --gpu h100")
+    gpu = args.gpu or devices.describe(devices.resolve("cuda"))
+    _print_facts([("device", _hardware(gpu)), *advice.facts(model, gpu, args.tp, args.dtype, args.drafts)])
+
+
+def _shape_info(args: argparse.Namespace) -> None:
     dtype = args.dtype or (torch.bfloat16 if args.format == "uniform" else checks.FP8)
     usual_rope_dim = FORMATS[args.format].requires.get("rope_dim", (64,))[-1]
     rope_dim = usual_rope_dim if args.rope_dim is None else args.rope_dim
@@ -64,7 +103,7 @@ def _info(args: argparse.Namespace) -> None:
         "why": choice.reason,
         "warning": choice.warning,
     }
-    _print_facts(runner.versions() | facts)
+    _print_facts((runner.versions() | facts).items())
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -79,7 +118,7 @@ def _check(args: argparse.Namespace) -> None:
         )
     family = mla.choose_decode(mla.CacheSpec(), 1, device=device).family
     facts = {"device": _hardware(described), "kernels": family + ", interpreted" * bool(INTERPRETED)}
-    _print_facts(runner.versions() | {"system": platform.platform()} | facts)
+    _print_facts((runner.versions() | {"system": platform.platform()} | facts).items())
     print(flush=True)
     failed = []
     with _exiting_on_signals(), contextlib.closing(features.check(chosen, device)) as outcomes:
@@ -111,8 +150,8 @@ def _hardware(device: devices.Device) -> str:
     return f"{device.name} ({device.arch}, {device.processors} processors, {shared})"
 
 
-def _print_facts(facts: Mapping[str, str | None]) -> None:
-    for name, fact in facts.items():
+def _print_facts(facts: Iterable[tuple[str, str | None]]) -> None:
+    for name, fact in facts:
         if fact:
             print(f"{name:<12} {fact}")
 
@@ -176,8 +215,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="{info,check,bench,report}")
     dtype, shape = _one(workloads.parse_dtype), _one(workloads.parse_shape)
 
-    info = commands.add_parser("info", help="versions, the device, and the kernels chosen for a shape")
+    info = commands.add_parser("info", help="whether the engines take a model, or the kernels chosen for a shape")
     info.set_defaults(command=_info)
+    info.add_argument("model", nargs="?", type=_path, metavar="MODEL", help="a checkpoint's folder, or its config.json")
+    info.add_argument("--tp", type=int, default=1, help="with MODEL: tensor-parallel ranks (1)")
+    info.add_argument("--drafts", type=int, default=0, help="with MODEL: draft tokens a step, from its own layer (0)")
     info.add_argument("--shape", type=shape, default="16x1", help="heads on this rank x query tokens (16x1)")
     info.add_argument("--dtype", type=dtype, help="of the cache: bf16 (default), fp16 or fp8")
     token_format = _one(lambda text: checks.choice("format", text, FORMATS))

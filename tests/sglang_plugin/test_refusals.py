@@ -48,7 +48,7 @@ ARGUMENTS = {
     "sparse GLM": (
         {},
         model("GlmMoeDsaForCausalLM", **INDEXER),
-        "dsa, or vLLM with --attention-backend MLA_CORE_SPARSE",
+        "dsa, or vLLM with --attention-backend MLA_CORE",
     ),
     "off the layouts' list": (SEGMENTED, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM gets only plain pages"),
     "a latent's width": ({}, model("DeepseekV3ForCausalLM", kv_lora_rank=384), "keys that the kernels do not take"),

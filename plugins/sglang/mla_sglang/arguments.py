@@ -98,4 +98,4 @@ def _platform_refusals(view: Any) -> Iterator[str]:
     if settings.kernels() == "torch" and view.device == "cuda" and view.cuda_graph_config.decode.backend != "disabled":
         yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --disable-decode-cuda-graph"
     if view.device not in ("cuda", "cpu") or torch.version.hip:
-        yield f"SGLang takes other paths off NVIDIA GPUs: drop --attention-backend {NAME}"
+        yield rules.NOT_NVIDIA

@@ -12,6 +12,7 @@ from mla_sglang import NAME
 Options = Callable[[str], Any]
 """Gives an argument's value by its name in `ServerArgs`, or None for its default. A dictionary's `get` is one."""
 
+NOT_NVIDIA = f"SGLang takes other paths off NVIDIA GPUs: drop --attention-backend {NAME}"
 MAX_TREE = 64  # A token's mask is one word.
 ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3")
 CACHE_DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp8_e4m3": "fp8"}
@@ -98,7 +99,7 @@ def model_refusals(model: Model) -> Iterator[str]:
     elif model.attention == "sparse":
         yield (
             f"{name} uses sparse attention, whose indexer is part of SGLang's own backend: "
-            "use --attention-backend dsa, or vLLM with --attention-backend MLA_CORE_SPARSE"
+            "use --attention-backend dsa, or vLLM with --attention-backend MLA_CORE"
         )
     elif model.attention != "mla":
         yield f"{name} does not use MLA: {drop}"
@@ -133,6 +134,21 @@ def option_warnings(option: Options) -> Iterator[str]:
     for name, off in UNTRIED.items():
         if option(name) not in (off, None):
             yield f"{_flag(name)} has never been run on a GPU with {NAME}: compare its answers with another backend's"
+
+
+def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
+    """The entry point of `mla-core info MODEL`, which describes the arguments and the answer."""
+    options: dict[str, Any] = {"attention_backend": NAME} | ({"kv_cache_dtype": "fp8_e4m3"} if fp8 else {})
+    if drafts:
+        options |= {"speculative_algorithm": "NEXTN", "speculative_num_steps": drafts, "speculative_eagle_topk": 1}
+        options |= {"speculative_num_draft_tokens": drafts + 1}
+    reasons = [*model_refusals(model), *option_refusals(options.get, model)]
+    return {
+        "refusals": reasons + [NOT_NVIDIA] * (not arch.startswith("sm")),
+        "flags": " ".join(f"{_flag(name)} {value}" for name, value in options.items()),
+        "is_known": model.architecture in ANY_LAYOUT,
+        "format": "uniform",
+    }
 
 
 def drafts_with_mla(drafter: Model | None) -> bool:

@@ -2,25 +2,16 @@
 
 from typing import Any
 
-from mla_vllm import BACKENDS, NAME, SPARSE_NAME
+from mla_vllm import BACKENDS, NAME, SPARSE_NAME, rules
 
-# How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
-OWN_KERNELS = ("DeepseekV4", "Dots3Note", "HYV4Flash")
 PREFILL_FLAG = "mla_prefill_backend from --attention-config"
 
 
 def check_config(config: Any) -> None:
     """Refuses what the config alone decides, before any weights are read."""
     model, name = config.model_config, config.attention_config.backend.name
-    if model.architecture.startswith(OWN_KERNELS):
-        raise ValueError(
-            f"the layers of {model.architecture} choose their own attention kernels, so none would use {name}: "
-            f"drop --attention-backend {name}"
-        )
-    if not model.use_mla:
-        raise ValueError(
-            f"{model.architecture} runs without MLA here, and non-MLA not supported: drop --attention-backend {name}"
-        )
+    for reason in rules.model_refusals(model.architecture, model.use_mla, name):
+        raise ValueError(reason)
 
 
 def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: bool) -> None:

@@ -8,20 +8,7 @@ from vllm.model_executor.custom_op import op_registry_oot
 from vllm.platforms import current_platform
 
 from mla_core import settings
-
-# Other code takes a page for plain rows, and would give wrong tokens without an error. These models were read: they
-# reach the cache only through vLLM's shared MLA layer.
-ANY_LAYOUT_MODELS = frozenset(
-    {
-        "DeepseekV2ForCausalLM",
-        "DeepseekV3ForCausalLM",
-        "DeepSeekMTPModel",
-        "Glm4MoeLiteForCausalLM",
-        "Glm4MoeLiteMTPModel",
-        "KimiK25ForConditionalGeneration",
-    }
-)
-KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
+from mla_vllm import rules
 
 DRAFTER = 'give the drafter its own "attention_backend" in --speculative-config'
 ONLY_SPARSE = (
@@ -70,17 +57,14 @@ def _page_size(config: VllmConfig) -> Iterator[str]:
 def _dtypes(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> Iterator[str]:
     if dtype == torch.float32 and not current_platform.is_cpu():
         yield "the model is float32, which the GPU kernels do not take: use --dtype bfloat16 or float16"
-    if cache_dtype not in ("fp8", "fp8_e4m3"):
-        return
-    if config.model_config.architecture in KIMI_LAYER_MODELS and not current_platform.is_device_capability_family(100):
-        yield "vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: use --kv-cache-dtype auto"
-    if current_platform.fp8_dtype() != torch.float8_e4m3fn:
-        yield f"FP8 here is {current_platform.fp8_dtype()}, which the kernels do not take: use --kv-cache-dtype auto"
+    if cache_dtype in ("fp8", "fp8_e4m3"):
+        platform = current_platform.is_device_capability_family(100), str(current_platform.fp8_dtype())
+        yield from rules.fp8_refusals(config.model_config.architecture, *platform)
 
 
 def _readers_of_rows(config: VllmConfig) -> Iterator[tuple[str, str]]:
     drafter = config.speculative_config and config.speculative_config.draft_model_config
-    for name in {model.architecture for model in (config.model_config, drafter) if model} - ANY_LAYOUT_MODELS:
+    for name in {model.architecture for model in (config.model_config, drafter) if model} - rules.ANY_LAYOUT_MODELS:
         yield f"the layers of {name} may expect", ""
     if config.kv_transfer_config is not None:
         yield "KV connectors and offload expect", ", or drop --kv-transfer-config and --kv-offloading-size"

@@ -3,7 +3,6 @@
 vLLM runs the indexer, writes the cache and turns positions into rows of it. Only the attention is ours.
 """
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -20,26 +19,23 @@ from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, fl
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 import mla_core as mla
-from mla_vllm import NAME, SPARSE_NAME
+from mla_vllm import NAME, SPARSE_NAME, rules
 from mla_vllm.backend import lora, refusals
 from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
 from mla_vllm.backend.metadata import SHORT_EXTEND
+from mla_vllm.rules import DROP
 
 logger = init_logger("vllm.mla_core")
 
-# These were read. Other sparse models bring layers of their own, with sinks, windows or other rows.
-MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
 INDEXER_PAGE = 64
-LIST_MULTIPLE = 128  # The tile of vLLM's kernel that turns positions into rows.
 
-DROP = "drop --attention-backend"  # Either name leads here.
 WAYS_OUT = {
     "non-sparse not supported": f"use --attention-backend {NAME}, which serves dense and sparse layers",
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8_e4m3",
     "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {INDEXER_PAGE}",
-    "compute capability not supported": "vLLM's indexer needs a Hopper GPU or a later one",
+    "compute capability not supported": rules.NO_INDEXER,
     "batch invariance not supported": "unset VLLM_BATCH_INVARIANT",
     "DCP not supported": "drop --decode-context-parallel-size",
     "PCP not supported": "drop --prefill-context-parallel-size",
@@ -85,7 +81,7 @@ class SparseBackend(AttentionBackend):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability.major >= 9
+        return capability.major >= rules.INDEXER_MAJOR
 
     @classmethod
     def validate_configuration(cls, **options: Any) -> list[str]:
@@ -93,22 +89,12 @@ class SparseBackend(AttentionBackend):
         inherited = super().validate_configuration(**options | {"block_size": page_size})
         reasons = [f"{reason}: {WAYS_OUT.get(reason, DROP)}" for reason in inherited]
         dtypes = options["dtype"], "fp8_ds_mla" if options["kv_cache_dtype"] == "fp8" else options["kv_cache_dtype"]
-        if dtypes == (torch.float16, "fp8_ds_mla"):
-            reasons.append(
-                "the model is float16, but vLLM unpacks fp8_ds_mla only to bfloat16: "
-                "use --dtype bfloat16, or --kv-cache-dtype fp8_e4m3"
-            )
+        if dtypes[1] == "fp8_ds_mla":
+            reasons += rules.packed_refusals(str(dtypes[0]).removeprefix("torch."))
         if options["use_sparse"]:
-            reasons += _refusals_of_the_model(config)
+            model = config.model_config
+            reasons += rules.sparse_refusals(model.architecture, getattr(model.hf_text_config, "index_topk", 0))
         return [*reasons, *refusals.refusals(config, *dtypes)]
-
-
-def _refusals_of_the_model(config: VllmConfig) -> Iterator[str]:
-    model = config.model_config
-    if model.architecture not in MODELS:
-        yield f"the sparse layers of {model.architecture} may differ from DeepSeek-V3.2's and GLM-5's: {DROP}"
-    elif (top_k := model.hf_text_config.index_topk) % LIST_MULTIPLE:
-        yield f"index_topk is {top_k}, but vLLM needs a multiple of {LIST_MULTIPLE}: change it with --hf-overrides"
 
 
 class SparseImpl(EngineMemory, SparseMLACommonImpl):
