@@ -27,7 +27,8 @@ def scoring(device: Device, heads: int) -> ScoreConfig:
     # neighbouring products differently, which would sum a token's heads in an order that depends on its place.
     shares = device.arch in ("sm90", "cpu") and heads <= group
     tokens = min(128 // group, 4) if shares else 1
-    registers = 168 if device.arch == "sm90" else None  # Three programs to an SM.
+    # Three programs to an SM, but for four tokens, whose loop Triton 3.6 would spill.
+    registers = (168 if tokens < 4 else 255) if device.arch == "sm90" else None
     stages = 5 if device.is_nvidia else 2  # A tile waits for its page's number, so each one in flight takes two.
     return ScoreConfig(heads, group, 64, tokens, least_part=512, warps=4, stages=stages, registers=registers)
 
