@@ -1,5 +1,6 @@
-"""Makes Triton's interpreter twice as quick on kernels that are made of many small functions."""
+"""Spares Triton's interpreter the work that has no effect, which is most of its time on our kernels."""
 
+import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -9,7 +10,15 @@ from triton.runtime import interpreter
 
 
 @functools.cache
-def patch_once_a_launch() -> None:
+def speed_up() -> None:
+    _patch_once_a_launch()
+    _remember_numpy_types()
+    builder = interpreter.interpreter_builder
+    if not builder.options.debug:  # It tests each integer operation for overflow, and only then looks at this.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _patch_once_a_launch() -> None:
     """It swaps all of `triton.language` for numpy again at each call of a device function. Once has the same effect."""
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched: set[tuple[Any, ...]] = set()
@@ -30,3 +39,15 @@ def patch_once_a_launch() -> None:
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+
+
+def _remember_numpy_types() -> None:
+    """It builds its table of them at each look-up."""
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def remembered(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = remembered

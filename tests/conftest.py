@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 def pytest_configure(config):
     from ci import interpreter
 
-    interpreter.patch_once_a_launch()
+    interpreter.speed_up()
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "hopper: needs an SM90 GPU")
     config.addinivalue_line("markers", "slow: an engine run or the compile matrix; `.ci/run` adds these")

@@ -44,7 +44,7 @@ def answer(engine: str, case: Case, model: Path, log: Path) -> list[agreement.Co
     os.environ.update(MLA_CACHE_LAYOUT=case.layout, MLA_PAGE_SIZE=str(case.page_size))
     if not ON_GPU and engine not in case.interpreted:
         os.environ.setdefault("MLA_KERNELS", "torch")
-    interpreter.patch_once_a_launch()
+    interpreter.speed_up()
     generate = ENGINES[engine].start(case, model)
     require_our_backend(log)
     vocabulary = checkpoints.SIZES["vocab_size"]

@@ -6,7 +6,7 @@ print([kernel.metadata.shared for kernel in kernels])
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 from unittest import mock
 
@@ -32,14 +32,19 @@ GPUS = {
 
 
 @contextlib.contextmanager
-def compiling_for(gpu: Device) -> Iterator[list[Any]]:
-    """Inside, ops choose their kernels as on `gpu` and compile them into the yielded list."""
+def compiling_for(gpu: Device, optimised: Container[str] | None = None) -> Iterator[list[Any]]:
+    """Inside, ops choose their kernels as on `gpu` and compile them into the yielded list.
+
+    If `optimised` names some kernels, ptxas only assembles the others, which is quicker. They get cache entries apart.
+    """
     target = GPUTarget("cuda", int(gpu.arch[2:]), 32) if gpu.is_nvidia else GPUTarget("hip", gpu.arch, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: gpu.arch)
     kernels: list[Any] = []
     run = JITFunction.run
 
     def compile_only(self: JITFunction, *args: Any, warmup: bool, **options: Any) -> None:
+        if gpu.is_nvidia and optimised is not None and self.__name__ not in optimised:
+            options["ptx_options"] = "--opt-level=0"
         kernels.append(run(self, *args, warmup=True, **options))
 
     with (

@@ -29,6 +29,7 @@ from tests.kernels.compile_matrix import BF16, FP8
 pytestmark = pytest.mark.slow
 
 WARM_UP, LATER = 1, (2, 3, 16, 17, 256)  # Batch sizes.
+WATCHED = ("hopper_decode", "hopper_prefill", "score_rows", "fill_lists")  # On SM90, their machine code is read.
 
 
 class Kernel(NamedTuple):
@@ -223,15 +224,15 @@ def index(size, heads, page_size, all_ops):
 
 
 def compile_kernels(arch, call, *case):
-    with offline.compiling_for(matrix.TARGETS[arch]) as kernels:
+    watched = WATCHED if arch == "sm90" else ()
+    with offline.compiling_for(matrix.TARGETS[arch], optimised=watched) as kernels:
         call(WARM_UP, *case)
         warm = list(kernels)
         for size in LATER:
             call(size, *case)
     reports = []
     for kernel in dict.fromkeys(kernels):
-        is_watched = arch == "sm90" and kernel.name in ("hopper_decode", "hopper_prefill", "score_rows", "fill_lists")
-        graph = control_flow(kernel) if is_watched else networkx.DiGraph()
+        graph = control_flow(kernel) if kernel.name in watched else networkx.DiGraph()
         # The loader's loop over tiles is the one that both copies and waits for a barrier.
         loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], ["UTMALDG|LDGSTSBAR", "PHASECHK"])]
         ir, late = kernel.asm["ttgir"], kernel not in warm

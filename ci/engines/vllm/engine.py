@@ -61,7 +61,7 @@ def start(model: Path | str, **options: Any) -> Any:
 
     from ci import interpreter  # Triton must be imported after `VARIABLES` are set.
 
-    interpreter.patch_once_a_launch()
+    interpreter.speed_up()
     if "attention_config" in options:  # `LLM` looks its names up before it loads plugins.
         plugins.load_general_plugins()
     return LLM(str(model), **OPTIONS | options)
