@@ -24,6 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-sglang test-install test-slow test-compile test-gate test-gate-vllm test-gate-sglang
 .PHONY: smoke smoke-core smoke-vllm smoke-sglang full-vllm full-sglang newest-vllm newest-sglang
+.PHONY: test-compile-first test-compile-second
 .PHONY: test-vllm-previous require-gpu require-gpu-sglang lint lint-workflows bench-vllm bench-sglang clean
 .PRECIOUS: $(TRITONS)/triton-%
 
@@ -47,11 +48,18 @@ test-sglang: $(SGLANG_VENV)/.installed
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py runtime/test_direct.py)
 
-# Each Triton compiles the usual kernels and a third of the others. `make compile-3.6` compiles all with one Triton.
-test-compile:
-	COMPILE_PART=1/3 $(MAKE) compile-3.6
-	COMPILE_PART=2/3 $(MAKE) compile-3.8
-	COMPILE_PART=3/3 $(MAKE) compile-3.9
+# `make compile-3.6` compiles the whole matrix with one Triton. Here each gets the usual kernels and a share of the others.
+test-compile: test-compile-first test-compile-second
+
+test-compile-first:
+	COMPILE_PART=1/6 $(MAKE) compile-3.6
+	COMPILE_PART=2/6 $(MAKE) compile-3.8
+	COMPILE_PART=3/6 $(MAKE) compile-3.9
+
+test-compile-second:
+	COMPILE_PART=4/6 $(MAKE) compile-3.6
+	COMPILE_PART=5/6 $(MAKE) compile-3.8
+	COMPILE_PART=6/6 $(MAKE) compile-3.9
 
 compile-%: $(INSTALLED) $(TRITONS)/triton-%
 	PYTHONPATH=$(TRITONS)/triton-$* $(PYTEST) tests/kernels/test_compile.py tests/runtime/test_direct.py
