@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-sglang test-install test-slow test-compile test-gate test-gate-vllm test-gate-sglang
 .PHONY: smoke smoke-core smoke-vllm smoke-sglang full-vllm full-sglang newest-vllm newest-sglang
-.PHONY: test-compile-first test-compile-second
+.PHONY: test-compile-sample
 .PHONY: test-vllm-previous require-gpu require-gpu-sglang lint lint-workflows bench-vllm bench-sglang clean
 .PRECIOUS: $(TRITONS)/triton-%
 
@@ -49,17 +49,12 @@ test-slow: $(INSTALLED)
 	$(PYTEST) -m slow $(addprefix --ignore tests/,vllm_plugin sglang_plugin gate kernels/test_compile.py runtime/test_direct.py)
 
 # `make compile-3.6` compiles the whole matrix with one Triton. Here each gets the usual kernels and a share of the others.
-test-compile: test-compile-first test-compile-second
-
-test-compile-first:
-	COMPILE_PART=1/6 $(MAKE) compile-3.6
-	COMPILE_PART=2/6 $(MAKE) compile-3.8
-	COMPILE_PART=3/6 $(MAKE) compile-3.9
-
-test-compile-second:
-	COMPILE_PART=4/6 $(MAKE) compile-3.6
-	COMPILE_PART=5/6 $(MAKE) compile-3.8
-	COMPILE_PART=6/6 $(MAKE) compile-3.9
+test-compile: PARTS = 3
+test-compile-sample: PARTS = 12
+test-compile test-compile-sample:
+	COMPILE_PART=1/$(PARTS) $(MAKE) compile-3.6
+	COMPILE_PART=2/$(PARTS) $(MAKE) compile-3.8
+	COMPILE_PART=3/$(PARTS) $(MAKE) compile-3.9
 
 compile-%: $(INSTALLED) $(TRITONS)/triton-%
 	PYTHONPATH=$(TRITONS)/triton-$* $(PYTEST) tests/kernels/test_compile.py tests/runtime/test_direct.py
