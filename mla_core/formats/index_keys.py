@@ -3,7 +3,7 @@
 import torch
 
 from mla_core.formats.layouts import Segments, segmented
-from mla_core.formats.tokens import FP8_MAX, Field, Fields
+from mla_core.formats.tokens import Field, Fields, power_of_two_scales
 from mla_core.runtime.checks import FP8
 
 WIDTH = 128
@@ -26,7 +26,6 @@ def encode(real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     A vector that is not finite is NaN throughout.
     """
     real = real.float()
-    powers = real.new_tensor([2.0**exponent for exponent in range(LEAST_EXPONENT, 121)])
-    scales = powers[torch.searchsorted(powers * FP8_MAX, real.nan_to_num().abs().amax(-1, keepdim=True).contiguous())]
+    scales = power_of_two_scales(real, LEAST_EXPONENT)[..., None]
     finite = real.isfinite().all(-1, keepdim=True)
     return (real / scales).where(finite, torch.nan).to(FP8), scales.where(finite, torch.nan)

@@ -143,10 +143,15 @@ def _encode_scaled(scaling: Scaling, fields: Fields, latent: torch.Tensor, rope:
     return values, scales, rope, tail
 
 
+def power_of_two_scales(groups: torch.Tensor, least_exponent: int) -> torch.Tensor:
+    """For each group along the last axis, the least power of two from 2^least_exponent that brings it within 448."""
+    powers = groups.new_tensor([2.0**exponent for exponent in range(least_exponent, 121)])
+    return powers[torch.searchsorted(powers * FP8_MAX, groups.nan_to_num().abs().amax(-1).contiguous())]
+
+
 def _fp8_groups(groups: torch.Tensor, scaling: Scaling) -> tuple[torch.Tensor, torch.Tensor]:
     """An infinity gets the scale 2^120, and so is read as one. A NaN stays one, and has no say in the scale."""
-    powers = groups.new_tensor([2.0**exponent for exponent in range(scaling.least_exponent, 121)])
-    scales = powers[torch.searchsorted(powers * FP8_MAX, groups.nan_to_num().abs().amax(2))]
+    scales = power_of_two_scales(groups, scaling.least_exponent)
     return quantise(groups / scales[..., None], 1.0).flatten(1), scales
 
 
