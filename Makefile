@@ -50,7 +50,7 @@ test-slow: $(INSTALLED)
 
 # `make compile-3.6` compiles the whole matrix with one Triton. Here each gets the usual kernels and a share of the others.
 test-compile: PARTS = 3
-test-compile-sample: PARTS = 12
+test-compile-sample: PARTS = 18
 test-compile test-compile-sample:
 	COMPILE_PART=1/$(PARTS) $(MAKE) compile-3.6
 	COMPILE_PART=2/$(PARTS) $(MAKE) compile-3.8

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mla_core import settings
-from mla_core.absorbed.choice import choose_on
+from mla_core.absorbed.choice import choose_on, sharing_pays
 from mla_core.formats.index_keys import KEY_BYTES
 from mla_core.formats.spec import CacheSpec
 from mla_core.layer.section import Section
@@ -94,7 +94,9 @@ def _serving(
         settings.page_size() or 64, *widths, checks.FP8 if fp8 else dtype, settings.cache_layout(), advice.format
     )
     query_dtype = checks.FP8 if spec.takes_scale and settings.fp8_query() else dtype
-    choice = choose_on(gpu, spec, heads, 1 + drafts, query_dtype, batch_invariant=False, sparse=is_sparse)
+    shape = (spec, heads, 1 + drafts, query_dtype)
+    shares = settings.share_prefixes() and sharing_pays(*shape)  # Both engines have a prefix cache by default.
+    choice = choose_on(gpu, *shape, batch_invariant=False, sparse=is_sparse, share_prefixes=shares)
     indexer = f", and {KEY_BYTES} more in each that has an indexer" * is_sparse
     yield "  flags", advice.flags
     yield (

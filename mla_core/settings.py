@@ -39,6 +39,11 @@ def fp8_query() -> bool | None:
     return _SWITCH.get(_choice("MLA_FP8_QUERY", ("auto", *_SWITCH), default="auto"))
 
 
+def share_prefixes() -> bool:
+    """`MLA_SHARE_PREFIXES`: whether an adapter reads and expands once what requests have in the same pages."""
+    return _SWITCH[_choice("MLA_SHARE_PREFIXES", _SWITCH, default="1")]
+
+
 def check_values() -> bool:
     """`MLA_CHECK`: whether page ids, lengths and slots are checked too, at the cost of a sync."""
     return _SWITCH[_choice("MLA_CHECK", _SWITCH, default="0")]

@@ -15,7 +15,7 @@ from mla_core.cache.kv_cache import KVCache
 from mla_core.cache.update import Rotary, update_cache, update_cache_
 from mla_core.expanded.extend import extend
 from mla_core.expanded.plan import ExtendPlan
-from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH, check_width, prefill
+from mla_core.expanded.prefill import check_head_dims, prefill
 from mla_core.runtime import checks
 from mla_core.tuning.decode import BLOCK_ROWS
 
@@ -51,13 +51,11 @@ def warm_up(
     elif build_options.get("shard") is not None:
         checks.instance("shard", build_options["shard"], Shard)
     spec, heads, query_dtype = cache.spec, builder.heads, dtype if q_scale is None else checks.FP8
-    shares = builder.shares_prefixes and not sparse and (build_options.get("shard") or WHOLE).world == 1
-    query_len = builder.config.block_rows if shares else decode_len  # A group fills its blocks.
-    choice = choose_decode(
-        spec, heads, query_len, cache.device, query_dtype, batch_invariant=builder.batch_invariant, sparse=sparse
-    )
+    modes = {"batch_invariant": builder.batch_invariant, "sparse": sparse}
+    modes["share_prefixes"] = builder.shares_prefixes and (build_options.get("shard") or WHOLE).world == 1
+    choice = choose_decode(spec, heads, decode_len, cache.device, query_dtype, **modes)
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
-    choice = replace(choice, config=f"{shape}{', sharing prefixes' * shares}; {choice.config}")
+    choice = replace(choice, config=f"{shape}; {choice.config}")
 
     options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, "w_uv": w_uv}
     if w_uv is None:  # An FP8 query would not say what dtype the result has.
@@ -93,10 +91,7 @@ def _check(
         checks.dtype("length_dtype", length_dtype, checks.INDICES)
     checks.integer("decode_len", decode_len, 1)
     if head_dims is not None:
-        if not isinstance(head_dims, tuple | list) or len(head_dims) != 2:
-            raise TypeError(f"head_dims is {head_dims!r}; it must be the pair of a head's nope and value widths")
-        check_width("head_dims[0]", head_dims[0], MAX_KEY_WIDTH - cache.spec.rope_dim)
-        check_width("head_dims[1]", head_dims[1], MAX_VALUE_WIDTH)
+        check_head_dims(head_dims, cache.spec.rope_dim)
 
 
 def _check_sparse(**dense_options: Any) -> None:

@@ -24,7 +24,7 @@ from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
 from mla_core.tuning import decode as tuning
 
-# Enough for over 2,500 tokens of 128 heads. A longer call allocates its plan, in far less time than its kernels take.
+# Enough for over 1,500 tokens of 128 heads. A longer call allocates its plan, in far less time than its kernels take.
 SPARSE_PLAN_BYTES = 1 << 20
 
 
@@ -107,8 +107,8 @@ def _decode(
     if builder.uses_reference:
         formula = partial(reference_decode, cache=cache, step=step, scale=scale)
         return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
-    rows = builder.config.block_rows if step.mode.sharing else heads * step.max_query_len  # A group fills its blocks.
-    shape = tuning.Shape(cache.spec, rows, first.dtype, batch_invariant=builder.batch_invariant)
+    rows, sharer_rows = heads * step.max_query_len, heads * step.mode.sharing
+    shape = tuning.Shape(cache.spec, rows, first.dtype, batch_invariant=step.mode.invariant, sharer_rows=sharer_rows)
     pages = cache.storage.shape[0]
     batch = Batch(builder.plan, table, table.stride(0), heads, tokens * heads, step.tree_mask, pages, step.mode)
     attend = partial(bind.run_kernels, shape, query, cache, builder, batch, workspace=workspace, return_lse=return_lse)

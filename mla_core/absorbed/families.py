@@ -1,7 +1,7 @@
 """The kernel families of `decode` and `sparse_attention`. A new one is a class here, listed in `FAMILIES`."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
@@ -52,7 +52,7 @@ class Hopper(Family):
         return tuning.hopper_obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
-        return tuning.hopper_plan(gpu)
+        return tuning.hopper_plan(spec, gpu)
 
     def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
         return tuning.hopper_config(shape, plan)
@@ -61,11 +61,12 @@ class Hopper(Family):
         attend = config.attend
         loader = f"TMA in boxes of {attend.box} tokens" if attend.box else "cp.async gather"
         widen = ", keys widened to float16" if attend.widen else ""
-        return f"{attend.rows} rows, {attend.stages} stages, {loader}{widen}"
+        return f"{_rows(attend)}, {attend.stages} stages, {loader}{widen}"
 
     def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         segments, box = cache.spec.segments, config.attend.box
-        maps = [hopper.describe(cache.storage, part, box) if box else None for part in (segments.latent, segments.rope)]
+        parts = (segments.latent, segments.rope)
+        maps = [hopper.describe(cache.storage, part, box) if box and part.width else None for part in parts]
         hopper.attend(config.workers, batch, query, cache.pool, out, config.attend, maps)
 
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
@@ -87,7 +88,7 @@ class Portable(Family):
         return tuning.portable_config(shape, plan, gpu)
 
     def describe(self, config: DecodeConfig) -> str:
-        return f"{config.attend.rows} rows by {config.attend.keys} keys"
+        return f"{_rows(config.attend)} by {config.attend.keys} keys"
 
     def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         attend = config.attend
@@ -101,6 +102,10 @@ class Portable(Family):
         options = {"num_warps": config.combine.warps, **devices.describe(cache.device).overlap}
         grid = (config.workers, config.programs)
         launch(portable_combine, grid, cache.device, *arguments, batch.mode.sharing, **options)
+
+
+def _rows(attend: Any) -> str:
+    return f"{attend.few_rows} or {attend.rows} rows" if attend.few_rows else f"{attend.rows} rows"
 
 
 FAMILIES: Sequence[Family] = (Hopper(), Portable())

@@ -6,7 +6,7 @@ from mla_core import settings
 from mla_core.absorbed import families, sharing
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, Mode
-from mla_core.kernels.plan.balanced import MAX_TEAM, PlanConfig, plan_balanced
+from mla_core.kernels.plan.balanced import PlanConfig, line_records, plan_balanced
 from mla_core.kernels.plan.invariant import MAX_SPLITS, Waves, plan_invariant, splits_within
 from mla_core.kernels.plan.requests import Requests
 from mla_core.kernels.plan.sharing import Room
@@ -53,11 +53,10 @@ class Planner:
             self.plan_shape: tuple[int, ...] = (-(-max_tokens // tokens), records, RECORD.value)
             self.split_counts = torch.zeros(max_tokens, dtype=torch.int32, device=device)
         else:
-            # A record for each split block, and for each row block once its band is filled up; and one for each worker.
-            line = config.workers + heads * max_tokens // config.block_rows + MAX_TEAM.value * max_requests
+            line = line_records(config, heads * max_tokens, max_requests)
             records = config.workers + line
             if self.shares_prefixes:
-                room = sharing.divide(config, heads, max_requests, max_tokens, line)
+                room = sharing.divide(config, heads, max_requests, max_tokens)
                 self.room, records = tuple(room), room.own_records + line
                 self.groups = sharing.allocate_groups(room.sharers, device)
             self.plan_shape = (records, RECORD.value)

@@ -4,7 +4,7 @@ import torch
 
 from mla_core.kernels.common.pieces import RECORD, Mode
 from mla_core.kernels.common.shared_rows import SHARED_RECORD
-from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.plan.balanced import PlanConfig, line_records
 from mla_core.kernels.plan.groups import LEVELS, Groups, choose_levels, count_members, hash_prefixes, list_groups
 from mla_core.kernels.plan.requests import Requests
 from mla_core.kernels.plan.sharing import Room, plan_sharing
@@ -29,11 +29,11 @@ def extra_partial_rows(config: PlanConfig, heads: int, max_tokens: int) -> int:
     return 2 * config.workers * config.block_rows + 2 * shared_rows(heads, max_tokens)
 
 
-def divide(config: PlanConfig, heads: int, max_requests: int, max_tokens: int, line_records: int) -> Room:
+def divide(config: PlanConfig, heads: int, max_requests: int, max_tokens: int) -> Room:
     """The table of shared rows has a block to spare, since a kernel looks up all the rows of a group's last."""
-    rows = shared_rows(heads, max_tokens)
+    rows, sharers = shared_rows(heads, max_tokens), min(max_requests, MAX_SHARERS)
     first = config.workers + -(-(rows + config.block_rows) * SHARED_RECORD.value // RECORD.value)
-    return Room(min(max_requests, MAX_SHARERS), rows, first, first + line_records)
+    return Room(sharers, rows, first, first + line_records(config, rows, sharers))
 
 
 def allocate_groups(sharers: int, device: torch.device) -> torch.Tensor:

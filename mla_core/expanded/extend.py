@@ -9,12 +9,12 @@ import torch
 import triton
 
 from mla_core.cache.kv_cache import KVCache
-from mla_core.expanded.plan import Chunk, ExtendPlan, Group
-from mla_core.expanded.prefill import check_queries, prefill
+from mla_core.expanded import bind
+from mla_core.expanded.plan import Chunk, ExtendPlan, check_chunk_tokens
+from mla_core.expanded.prefill import check_operands, check_queries, prefill
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.cache.indices import find_slots
-from mla_core.kernels.combine.merge import fold_splits
-from mla_core.kernels.common.rows import rows_of
+from mla_core.kernels.prefill.operands import Operands
 from mla_core.merge import merge
 from mla_core.reference import prefill as reference
 from mla_core.runtime import checks, devices
@@ -43,7 +43,8 @@ def extend(
     """Causal attention of new tokens over their cached prefixes and themselves. Returns `[T, H, V]`.
 
     `q`, `[T, H, nope + E]`, and `k_rope`, `[T, E]`, are rotated; `latent` is `[T, R]`. Only prefixes are read from
-    the cache, and nothing is written to it. `up_project` gets latents in `q`'s dtype. The options are `prefill`'s.
+    the cache, and nothing is written to it. `up_project` gets latents in `q`'s dtype. `out` and `return_lse`
+    are as in `prefill`.
     """
     _check(q, latent, k_rope, cache, plan, up_project)
     _check_apart(q, out)
@@ -53,33 +54,42 @@ def extend(
     out, lse = prefill(q, (k_nope, k_rope), v, starts, starts, scale=scale, out=out, return_lse=True)
     del k_nope, v
     for group in plan._groups:
-        queries = q[group.rows].repeat(group.splits, 1, 1) if group.splits > 1 else q[group.rows]
-        merged, merged_lse = out[group.rows], lse[group.rows]
-        running = merged.new_empty(merged.shape, dtype=torch.float32)  # So that rounding does not build up.
+        queries, merged, merged_lse = q[group.rows], out[group.rows], lse[group.rows]
+        between = merged.new_empty(merged.shape, dtype=torch.float32)
         for index, chunk in enumerate(group.chunks):
-            slots = _slots(cache, group.page_table, group.requests, chunk)
-            parts = _attend(queries, cache, slots, group, chunk, up_project, scale)
-            _fold(merged, merged_lse, running, *parts, index == 0, index == len(group.chunks) - 1)
-            del slots, parts
+            latents, ropes = cache.read(_slots(cache, group.page_table, group.requests, chunk), q.dtype)
+            k_nope, v = _expand(up_project, latents, q, ropes)
+            mask = bind.Mask(group.query_starts, chunk.key_starts, causal=False)
+            running = bind.Running(between, index == 0, index == len(group.chunks) - 1)
+            _add(queries, (k_nope, ropes), v, mask, scale, chunk.splits, running, merged, merged_lse)
+            del latents, ropes, k_nope, v  # Before the next chunk's are made.
         if isinstance(group.rows, torch.Tensor):  # Rows that are not neighbours were copied.
             out[group.rows], lse[group.rows] = merged, merged_lse
     return (out, lse) if return_lse else out
 
 
-def decode_is_cheaper(
-    spec: CacheSpec, query_len: int, prefix_len: int, *, heads: int, nope_dim: int = 128, value_dim: int = 128
-) -> bool:
-    """Whether `decode` serves a request sooner than `extend`.
+def extend_bytes(
+    spec: CacheSpec,
+    heads: int,
+    max_tokens: int,
+    device: torch.device | str = "cuda",
+    *,
+    nope_dim: int = 128,
+    value_dim: int = 128,
+    chunk_tokens: int | None = None,
+) -> int:
+    """The most that an `extend` with 16-bit queries and results allocates, at any length of the prefixes.
 
-    `decode` does several times the arithmetic for each pair of a query and a key; `extend` expands each key first.
+    It counts what `up_project` returns, but not the result.
     """
     checks.instance("spec", spec, CacheSpec)
-    for name, value in (("query_len", query_len), ("prefix_len", prefix_len)):
-        checks.integer(name, value, 0)
-    for name, value in (("heads", heads), ("nope_dim", nope_dim), ("value_dim", value_dim)):
+    for name, value in (("heads", heads), ("max_tokens", max_tokens), ("nope_dim", nope_dim), ("value_dim", value_dim)):
         checks.integer(name, value, 1)
-    request = (spec, query_len, prefix_len, heads)
-    return tuning.absorbed_time(*request) <= tuning.expanded_time(*request, nope_dim + value_dim)
+    keys, rows = max(check_chunk_tokens(chunk_tokens, heads), max_tokens), heads * max_tokens
+    expanded = keys * (8 + 2 * spec.width + 2 * heads * (nope_dim + value_dim))
+    parts = max(rows, tuning.most_split_rows(devices.describe(devices.resolve(device)))) * (2 * value_dim + 4)
+    copies = rows * (2 * (nope_dim + spec.rope_dim + value_dim) + 8)  # Of sharers that are not neighbours.
+    return expanded + parts + copies + rows * 4 * value_dim
 
 
 def _check(
@@ -134,39 +144,24 @@ def _slots(cache: KVCache, table: torch.Tensor, requests: torch.Tensor, chunk: C
     return slots
 
 
-def _attend(
-    q: torch.Tensor,
-    cache: KVCache,
-    slots: torch.Tensor,
-    group: Group,
-    chunk: Chunk,
-    up_project: UpProjection,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each split's output and LSE, one after another. The expanded keys and values die on return."""
-    latent, k_rope = cache.read(slots, q.dtype)
-    k_nope, v = _expand(up_project, latent, q, k_rope)
-    starts = (group.query_starts, chunk.key_starts)
-    return prefill(q, (k_nope, k_rope), v, *starts, scale=scale, causal=False, return_lse=True)
-
-
-@opaque(writes=("lse", "running"))
+@opaque(writes=("lse", "between"))
 @bound
-def _fold(
+def _add(
+    q: torch.Tensor,
+    k: tuple[torch.Tensor, torch.Tensor],
+    v: torch.Tensor,
+    mask: bind.Mask,
+    scale: float,
+    splits: int,
+    running: bind.Running,
     out: torch.Tensor,
     lse: torch.Tensor,
-    running: torch.Tensor,
-    parts: torch.Tensor,
-    part_lses: torch.Tensor,
-    first: bool,
-    last: bool,
 ) -> None:
-    """Merges a chunk's splits into the result so far, which is in float32 `running` between chunks."""
-    tokens, heads, width = out.shape
-    if devices.uses_reference(out.device):
-        outs, lses = [out if first else running, *parts.split(tokens)], [lse, *part_lses.split(tokens)]
-        lse.copy_(merge(outs, lses, out=out if last else running)[1])
-        return
-    count, rows = tokens * heads, copying.merge(width).rows
-    sizes = (count, parts.shape[0] // tokens, int(first), int(last), heads, width, rows)
-    launch(fold_splits, (triton.cdiv(count, rows),), out.device, rows_of(out), lse, running, parts, part_lses, *sizes)
+    """Attends to a chunk, and merges that into the result so far."""
+    checks.tensor("up_project's v", v, ("keys", *out.shape[1:]), (q.dtype,), q.device)
+    if devices.uses_reference(q.device):
+        part, part_lse = reference.prefill(q, k, v, mask.query_starts, mask.key_starts, scale=scale, causal=False)
+        before, after = (out if end else running.between for end in (running.first, running.last))
+        lse.copy_(merge([before, part], [lse, part_lse], out=after)[1])
+    else:
+        bind.attend_in_splits(Operands(q, *check_operands(q, k, v), v, out), lse, mask, scale, splits, running)

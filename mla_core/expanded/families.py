@@ -67,7 +67,7 @@ class Portable(Family):
         return tuning.portable(gpu, *operands.widths)
 
     def plan_config(self, operands: Operands, requests: int, gpu: Device) -> PrefillPlanConfig:
-        (tokens, heads, _), rows = operands.q.shape, self.config(operands, gpu).rows
+        (tokens, heads, _), rows = operands.out.shape, self.config(operands, gpu).rows
         return PrefillPlanConfig(most_tickets(requests, tokens, heads, rows), rows)
 
     def attend(

@@ -21,10 +21,11 @@ MAX_CHUNK_TOKENS = 1 << 24
 
 
 class Chunk(NamedTuple):
-    """Runs of cached keys that are expanded together. To `prefill`, each run is a request."""
+    """Cached keys that are expanded together: a run of them for each request of a group."""
 
     keys: int
     longest: int
+    splits: int  # Of each run, where the queries are too few to fill the GPU.
     key_starts: torch.Tensor
     positions: torch.Tensor  # Of each run's first key in its request.
 
@@ -32,17 +33,13 @@ class Chunk(NamedTuple):
 class Group(NamedTuple):
     """Neighbouring requests whose prefixes make one chunk, or one request whose prefix makes several.
 
-    Too few queries would leave the GPU idle, so a request's keys in a chunk are cut into `splits` runs, and the
-    queries are repeated as often. Runs go by split, then by request.
-
     Requests that share keys are one request here, with the queries of all.
     """
 
     page_table: torch.Tensor
     rows: slice | torch.Tensor
-    splits: int
     query_starts: torch.Tensor
-    requests: torch.Tensor  # Of each run.
+    requests: torch.Tensor  # Their rows of the table.
     chunks: list[Chunk]
 
 
@@ -69,14 +66,9 @@ class ExtendPlan:
     ) -> None:
         checks.instance("spec", spec, CacheSpec)
         checks.integer("heads", heads, 1)
-        chunk_tokens = tuning.chunk_tokens(heads) if chunk_tokens is None else chunk_tokens
-        checks.integer("chunk_tokens", chunk_tokens, 1, MAX_CHUNK_TOKENS)
-        query_lens, prefix_lens = check_lengths(page_table, query_lens, prefix_lens)
-        if (longest := max(prefix_lens, default=0)) > page_table.shape[1] * spec.page_size:
-            pages = triton.cdiv(longest, spec.page_size)
-            raise ValueError(
-                f"page_table has {page_table.shape[1]} columns; a prefix of {longest} tokens needs {pages}"
-            )
+        chunk_tokens = check_chunk_tokens(chunk_tokens, heads)
+        query_lens, prefix_lens = check_lengths(query_lens, prefix_lens)
+        check_table(spec, page_table, prefix_lens)
         self._spec, self._heads, self._page_table = spec, heads, page_table
         self._prefix_lens = [prefix if new else 0 for new, prefix in zip(query_lens, prefix_lens, strict=True)]
         self._starts = [0, *accumulate(query_lens)]
@@ -84,7 +76,7 @@ class ExtendPlan:
         self._chunk_tokens, self._groups = chunk_tokens, list[Group]()
 
         begins = [0] * len(query_lens)  # Of the keys that each request has to itself.
-        for requests, length in _check_shared(shared_prefixes, prefix_lens):
+        for requests, length in check_shared(shared_prefixes, prefix_lens):
             sharers, pages = [request for request in requests if query_lens[request]], length // spec.page_size
             if len(sharers) > 1 and pages:
                 self._groups.append(self._shared_group(sharers, pages))
@@ -126,32 +118,40 @@ class ExtendPlan:
     ) -> Group:
         """Each of `requests`, the rows of `page_table`, has `key_lens` keys from the position in `begins` on."""
         device, chunk_tokens = page_table.device, self._chunk_tokens
-        splits = tuning.splits(devices.describe(device), self._heads, query_lens, min(max(key_lens), chunk_tokens))
-        sizes, table = [], [[0, *accumulate(query_lens * splits)], [*requests] * splits + [0]]
+        sizes, table = [], [[0, *accumulate(query_lens)], [*requests, 0]]
         for first in range(0, key_lens[0], chunk_tokens):
-            spans = [(at + first, min(keys - first, chunk_tokens)) for at, keys in zip(begins, key_lens, strict=True)]
-            cuts = [(at + n * i // splits, at + n * (i + 1) // splits) for i in range(splits) for at, n in spans]
-            lengths = [end - begin for begin, end in cuts]
-            sizes.append((sum(lengths), max(lengths)))
-            table += [0, *accumulate(lengths)], [begin for begin, _ in cuts] + [0]
+            lengths = [min(keys - first, chunk_tokens) for keys in key_lens]
+            splits = tuning.splits(devices.describe(device), self._heads, query_lens, lengths, causal=False)
+            sizes.append((sum(lengths), max(lengths), splits))
+            table += [0, *accumulate(lengths)], [begin + first for begin in begins] + [0]
         query_starts, owners, *rest = upload(table, device)
         chunks = [Chunk(*size, *pair) for size, *pair in zip(sizes, rest[::2], rest[1::2], strict=True)]
-        return Group(page_table, rows, splits, query_starts, owners, chunks)
+        return Group(page_table, rows, query_starts, owners, chunks)
 
 
-def check_lengths(
-    page_table: torch.Tensor, query_lens: Lengths, prefix_lens: Lengths, device: torch.device | None = None
-) -> tuple[list[int], list[int]]:
-    """Checks the host's lengths against the table, and returns them as lists."""
-    news, prefixes = _as_list("query_lens", query_lens), _as_list("prefix_lens", prefix_lens)
+def check_chunk_tokens(chunk_tokens: int | None, heads: int) -> int:
+    chunk_tokens = tuning.chunk_tokens(heads) if chunk_tokens is None else chunk_tokens
+    checks.integer("chunk_tokens", chunk_tokens, 1, MAX_CHUNK_TOKENS)
+    return chunk_tokens
+
+
+def check_lengths(query_lens: Lengths, prefix_lens: Lengths) -> tuple[list[int], list[int]]:
+    """Returns the host's lengths as lists."""
+    news, prefixes = as_list("query_lens", query_lens), as_list("prefix_lens", prefix_lens)
     if len(prefixes) != len(news):
         raise ValueError(f"prefix_lens has {len(prefixes)} entries; it must have {len(news)}, as query_lens has")
     checks.integer("the sum of query_lens", sum(news), 0, 2**31 - 1)
-    checks.tensor("page_table", page_table, (len(news), "pages"), checks.INDICES, device)
     return news, prefixes
 
 
-def _check_shared(shared: SharedPrefixes | None, prefix_lens: list[int]) -> list[tuple[list[int], int]]:
+def check_table(spec: CacheSpec, page_table: torch.Tensor, prefix_lens: list[int]) -> None:
+    checks.tensor("page_table", page_table, (len(prefix_lens), "pages"), checks.INDICES, None)
+    if (longest := max(prefix_lens, default=0)) > page_table.shape[1] * spec.page_size:
+        pages = triton.cdiv(longest, spec.page_size)
+        raise ValueError(f"page_table has {page_table.shape[1]} columns; a prefix of {longest} tokens needs {pages}")
+
+
+def check_shared(shared: SharedPrefixes | None, prefix_lens: list[int]) -> list[tuple[list[int], int]]:
     """Returns the pairs, with their requests in order. A request is in one at most, so no rounding builds up."""
     if shared is not None and not isinstance(shared, list | tuple):
         raise TypeError(f"shared_prefixes must be a list of pairs (requests, length); got {type(shared).__name__}")
@@ -160,7 +160,7 @@ def _check_shared(shared: SharedPrefixes | None, prefix_lens: list[int]) -> list
         name = f"shared_prefixes[{index}]"
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise TypeError(f"{name} must be a pair (requests, length); got {pair!r}")
-        requests = sorted(_as_list(f"{name}[0]", pair[0]))
+        requests = sorted(as_list(f"{name}[0]", pair[0]))
         for request in requests:
             checks.integer(f"a request of {name}", request, 0, len(prefix_lens) - 1)
             if request in seen:
@@ -172,7 +172,7 @@ def _check_shared(shared: SharedPrefixes | None, prefix_lens: list[int]) -> list
     return pairs
 
 
-def _as_list(name: str, lengths: Lengths) -> list[int]:
+def as_list(name: str, lengths: Lengths) -> list[int]:
     if isinstance(lengths, torch.Tensor) and lengths.device.type != "cpu":
         raise ValueError(f"{name} is on {lengths.device}; it must be a list or a CPU tensor")
     values = lengths.tolist() if hasattr(lengths, "tolist") else lengths

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
+import triton
 
-from mla_core import settings
-from mla_core.expanded import families
-from mla_core.kernels.prefill import schedule
+from mla_core.expanded import bind
 from mla_core.kernels.prefill.operands import Operands
 from mla_core.reference import prefill as reference
 from mla_core.runtime import checks, devices
 from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import allocate, launch, warn
+from mla_core.runtime.launch import allocate
 from mla_core.tuning import prefill as tuning
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 384, 256
@@ -35,6 +33,7 @@ def prefill(
     causal: bool = True,
     out: torch.Tensor | None = None,
     return_lse: bool = False,
+    split_keys: bool = False,
 ) -> Any:
     """Ragged attention of `q`, `[T, H, D]`, over `k`, `[K, H, D]`, and `v`, `[K, H, V]`. Returns `[T, H, V]`.
 
@@ -44,11 +43,15 @@ def prefill(
 
     `return_lse` adds the natural-log LSE, float32 `[T, H]`. A row that sees no key, or is past `query_starts[-1]`,
     is 0 with LSE -inf. The kernels need no `max_query_len`; `MLA_CHECK=1` holds the lengths to it.
+
+    With `split_keys`, queries that are too few to fill the GPU divide their keys among its processors. A request's
+    bits then depend on the size of its batch.
     """
-    own, rope = _check_operands(q, k, v)
+    own, rope = check_operands(q, k, v)
     _check_starts(query_starts, key_starts, q, v, max_query_len)
     scale = checks.positive("scale", scale)
     checks.instance("causal", causal, bool)
+    checks.instance("split_keys", split_keys, bool)
     shape = (*q.shape[:2], v.shape[2])
     if out is None:
         out = allocate(shape, q.dtype, q.device)
@@ -63,36 +66,30 @@ def prefill(
 
     lse = allocate(shape[:2], torch.float32, q.device)
     if lse.numel():
-        _run_kernels(Operands(q, own, rope, v, out), lse, query_starts, key_starts, scale, causal)
+        operands, mask = Operands(q, own, rope, v, out), bind.Mask(query_starts, key_starts, causal)
+        if split_keys and (splits := _splits(q, v, len(query_starts) - 1, causal)) > 1:
+            bind.attend_in_splits(operands, lse, mask, scale, splits)
+        else:
+            bind.attend(operands, lse, mask, scale)
     return (out, lse) if return_lse else out
 
 
-def _run_kernels(
-    operands: Operands,
-    lse: torch.Tensor,
-    query_starts: torch.Tensor,
-    key_starts: torch.Tensor,
-    scale: float,
-    causal: bool,
-) -> None:
-    """Writes a schedule of tiles, and attends to them."""
-    (tokens, heads, width), (keys, _, value_width) = operands.q.shape, operands.v.shape
-    requests, gpu = query_starts.shape[0] - 1, devices.describe(lse.device)
-    family, obstacles = families.choose(operands, gpu, settings.kernels())
-    if obstacles and keys:
-        warn(f"prefill runs the slower {family.name} kernel: {obstacles[0]}")
-    plan = family.plan_config(operands, requests, gpu)
-
-    records = allocate((schedule.schedule_size(requests),), torch.int32, lse.device)
-    extents = (query_starts, key_starts, requests, tokens, keys, heads)
-    launch(schedule.plan_tiles, (1,), lse.device, *extents, records, plan.rows, num_warps=8, **gpu.overlap)
-    batch = schedule.PrefillBatch(records, requests + 2, heads, int(causal), tuning.cached_keys(width, value_width))
-    family.attend(plan.workers, batch, operands, lse, scale * math.log2(math.e), family.config(operands, gpu))
+def _splits(q: torch.Tensor, v: torch.Tensor, requests: int, causal: bool) -> int:
+    """The lengths are on the device, so the requests are taken to be alike."""
+    query_lens, key_lens = ([triton.cdiv(len(x), max(requests, 1))] * requests for x in (q, v))
+    return tuning.splits(devices.describe(q.device), q.shape[1], query_lens, key_lens, causal)
 
 
 def check_width(name: str, width: int, most: int) -> None:
     if not isinstance(width, int) or width % 16 or not 16 <= width <= most:
         raise ValueError(f"{name} is {width}; it must be a multiple of 16, from 16 to {most}")
+
+
+def check_head_dims(head_dims: Any, rope_dim: int) -> None:
+    if not isinstance(head_dims, tuple | list) or len(head_dims) != 2:
+        raise TypeError(f"head_dims is {head_dims!r}; it must be the pair of a head's nope and value widths")
+    check_width("head_dims[0]", head_dims[0], MAX_KEY_WIDTH - rope_dim)
+    check_width("head_dims[1]", head_dims[1], MAX_VALUE_WIDTH)
 
 
 def check_queries(q: torch.Tensor, heads: int | str = "heads", device: torch.device | None = None) -> None:
@@ -102,7 +99,7 @@ def check_queries(q: torch.Tensor, heads: int | str = "heads", device: torch.dev
     check_width("the width of q", q.shape[2], MAX_KEY_WIDTH)
 
 
-def _check_operands(
+def check_operands(
     q: torch.Tensor, k: torch.Tensor | tuple[torch.Tensor, torch.Tensor], v: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Checks the three. Returns the columns of `k` that are each head's own, and the shared ones as one head."""

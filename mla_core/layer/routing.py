@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from mla_core.absorbed.plan import MetadataBuilder, Step
-from mla_core.expanded.extend import decode_is_cheaper
+from mla_core.expanded.paths import decode_is_cheaper
 from mla_core.expanded.plan import ExtendPlan, Lengths, check_lengths, upload
 from mla_core.layer.config import Geometry
 from mla_core.runtime import checks
@@ -32,7 +32,8 @@ def plan_mixed(
     A request's path depends on its own lengths alone. Only the absorbed path is batch-invariant.
     """
     spec, heads, device = builder.spec, builder.heads, builder.device
-    query_lens, prefix_lens = check_lengths(page_table, query_lens, prefix_lens, device)
+    query_lens, prefix_lens = check_lengths(query_lens, prefix_lens)
+    checks.tensor("page_table", page_table, (len(query_lens), "pages"), checks.INDICES, device)
     lengths = [prefix + new for prefix, new in zip(prefix_lens, query_lens, strict=True)]
     longest, tokens = max(lengths, default=0), sum(query_lens)
     for count, things, limit, most in (

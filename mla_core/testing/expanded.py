@@ -68,9 +68,9 @@ class PrefillCase(NamedTuple):
         out = self.q.new_full((*self.q.shape[:2], self.v.shape[2]), torch.nan, dtype=out_dtype)
         return mla.prefill(*self, scale=SCALE, out=out, return_lse=True, **options)
 
-    def verify(self, causal: bool = True, out_dtype: torch.dtype | None = None) -> None:
+    def verify(self, causal: bool = True, out_dtype: torch.dtype | None = None, **options: Any) -> None:
         """Runs it, and holds each row to twice the bound, so that an empty one must be exactly 0."""
-        out, lse = self.run(out_dtype, causal=causal)
+        out, lse = self.run(out_dtype, causal=causal, **options)
         want, want_lse = reference.prefill(*self, scale=SCALE, causal=causal)
         torch.testing.assert_close(lse, want_lse, atol=1e-4, rtol=1e-5)
         error, bound = relative_error(out, want), BOUNDS[self.q.dtype]

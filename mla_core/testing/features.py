@@ -21,7 +21,7 @@ import torch
 from mla_core import CacheSpec
 from mla_core.runtime.checks import FP8
 from mla_core.testing import indexer, trials
-from mla_core.testing.pools import PORTABLE_TOKENS
+from mla_core.testing.pools import OTHER_TOKENS
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PLAIN, QUANTISED, PACKED = CacheSpec(), CacheSpec(dtype=FP8), CacheSpec(dtype=FP8, format="fp8_ds_mla")
@@ -35,27 +35,33 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.decode, spec=CacheSpec(1)),
         partial(trials.decode, spec=CacheSpec(7, 256, 32), rows=32),
         partial(trials.decode, spec=CacheSpec(rope_dim=0), rows=16),
+        partial(trials.decode, spec=CacheSpec(latent_dim=256)),
+        partial(trials.decode, spec=CacheSpec(16, 256, 0), rows=32),
     ],
     "fp8": [
         partial(trials.decode, spec=QUANTISED, rows=16),
         partial(trials.decode, spec=QUANTISED),
         partial(trials.decode, spec=CacheSpec(7, dtype=FP8)),
+        partial(trials.decode, spec=CacheSpec(latent_dim=256, dtype=FP8), rows=32),
+        partial(trials.decode, spec=CacheSpec(rope_dim=0, dtype=FP8)),
     ],
     "fp8-16bit-query": [
         partial(trials.decode, spec=QUANTISED, query_dtype=BF16),
         partial(trials.decode, spec=QUANTISED, query_dtype=FP16, rows=16),
         partial(trials.decode, spec=CacheSpec(7, dtype=FP8), query_dtype=BF16, rows=32),
+        partial(trials.decode, spec=CacheSpec(1, 256, dtype=FP8), query_dtype=BF16),
+        partial(trials.decode, spec=CacheSpec(rope_dim=0, dtype=FP8), query_dtype=BF16, rows=16),
     ],
     "fp8-ds-mla": [
         partial(trials.decode, spec=PACKED, query_dtype=BF16),
         partial(trials.decode, spec=CacheSpec(24, dtype=FP8, format="fp8_ds_mla"), query_dtype=BF16),
     ],
     "formats": [
-        *(partial(trials.cache, spec=spec) for spec in PORTABLE_TOKENS.values()),
-        *(partial(trials.sparse, spec=spec, query_dtype=BF16, rows=16) for spec in PORTABLE_TOKENS.values()),
+        *(partial(trials.cache, spec=spec) for spec in OTHER_TOKENS.values()),
+        *(partial(trials.sparse, spec=spec, query_dtype=BF16, rows=16) for spec in OTHER_TOKENS.values()),
         partial(trials.sparse, spec=CacheSpec(2, rope_dim=0, dtype=FP8, format="fp8_ds_mla_v4"), query_dtype=BF16),
-        partial(trials.decode, spec=PORTABLE_TOKENS["352"], query_dtype=BF16),
-        partial(trials.update, spec=PORTABLE_TOKENS["352"], heads=16, style="gptj"),
+        partial(trials.decode, spec=OTHER_TOKENS["352"], query_dtype=BF16),
+        partial(trials.update, spec=OTHER_TOKENS["352"], heads=16, style="gptj"),
     ],
     "segmented": [
         partial(trials.decode, spec=CacheSpec(16, dtype=FP16, layout="segmented")),
@@ -83,18 +89,20 @@ FEATURES: dict[str, list[partial[None]]] = {
         partial(trials.sparse, spec=CacheSpec(1, dtype=FP8), rows=16),
         partial(trials.sparse, spec=PACKED, query_dtype=BF16),
         partial(trials.sparse, spec=PACKED, query_dtype=BF16, rows=16),
+        partial(trials.sparse, spec=CacheSpec(rope_dim=0)),
+        partial(trials.sparse, spec=OTHER_TOKENS["656-no-rope"], query_dtype=BF16),
     ],
     "sparse-options": [
         partial(trials.sparse_options, spec=PLAIN, other=PACKED, rows=16),
-        partial(
-            trials.sparse_options, spec=PORTABLE_TOKENS["528"], other=PORTABLE_TOKENS["288"], query_dtype=BF16, rows=16
-        ),
+        partial(trials.sparse_options, spec=OTHER_TOKENS["528"], other=OTHER_TOKENS["288"], query_dtype=BF16, rows=16),
         partial(trials.sparse_options, spec=QUANTISED, other=CacheSpec(2), query_dtype=BF16),
     ],
     "shared-prefixes": [
         partial(trials.sharing, spec=PLAIN),
-        partial(trials.sharing, spec=CacheSpec(1, dtype=FP8), tree=True),
+        partial(trials.sharing, spec=PLAIN, rows=64),
+        partial(trials.sharing, spec=CacheSpec(1, dtype=FP8), rows=32, tree=True),
         partial(trials.sharing, spec=SHUFFLED_FP8, query_dtype=BF16),
+        partial(trials.sharing, spec=QUANTISED, query_dtype=BF16, rows=32),
     ],
     "projections": [
         partial(trials.projections, spec=PLAIN, heads=16, nope=128, value=128),

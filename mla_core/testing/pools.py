@@ -6,14 +6,14 @@ from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
 from mla_core.runtime.checks import FP8, Scale
 
-PORTABLE_TOKENS = {
+OTHER_TOKENS = {
     "656-no-rope": CacheSpec(rope_dim=0, dtype=FP8, format="fp8_ds_mla"),
     "352": CacheSpec(dtype=FP8, format="nvfp4_ds_mla"),
     "584": CacheSpec(rope_dim=0, dtype=FP8, format="fp8_ds_mla_v4"),
     "528": CacheSpec(rope_dim=0, dtype=FP8, format="fp8_ds_mla_v41"),
     "288": CacheSpec(rope_dim=0, dtype=FP8, format="nvfp4_ds_mla_v41"),
 }
-"""The packed tokens that only the portable kernels read, by their bytes."""
+"""The packed tokens other than DeepSeek-V3.2's, by their bytes. The Hopper kernel reads only the first."""
 
 
 def junk_cache(spec: CacheSpec, slots: int, device: torch.device, scale: Scale = 0.75) -> KVCache:

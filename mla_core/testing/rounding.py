@@ -7,7 +7,7 @@ from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 from mla_core.testing.measures import relative_error
 from mla_core.testing.numerics import NUMERICS
-from mla_core.testing.pools import PORTABLE_TOKENS
+from mla_core.testing.pools import OTHER_TOKENS
 
 KEYS, ROWS, SHARPNESS = 4096, 256, 3.0
 COLUMNS = 448  # Of the output. In a key with no rope part, the rest would hold the constants and the sink's channel.
@@ -16,7 +16,7 @@ TOKENS = {
     "bf16": CacheSpec(),
     "FP8": CacheSpec(dtype=FP8),
     "656": CacheSpec(dtype=FP8, format="fp8_ds_mla"),
-    **PORTABLE_TOKENS,
+    **OTHER_TOKENS,
 }
 
 

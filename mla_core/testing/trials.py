@@ -184,10 +184,11 @@ def sparse_options(draw: Draw, *, spec: mla.CacheSpec, other: mla.CacheSpec, row
     assert same_bits(alone, out[-1:]), "a token alone has other bits"
 
 
-def sharing(draw: Draw, *, spec: mla.CacheSpec, replay: bool = False, **options: Any) -> None:
+def sharing(draw: Draw, *, spec: mla.CacheSpec, rows: int = 16, replay: bool = False, **options: Any) -> None:
     """A random tree of shared pages. With `replay`, a graph then follows groups that shorter lengths break up."""
-    heads, longest = draw.shape(draw.choice((16, 16, 32)), 8)
-    query_lens = [draw.randint(0, longest) for _ in range(draw.choice((2, 9, 40)) if draw.device.type == "cuda" else 3)]
+    heads, longest = draw.shape(rows, 8) if rows < 64 else (draw.choice((8, 12, 16)), draw.choice((5, 8, 70)))
+    others = draw.choice((1, 16, 40)) if draw.device.type == "cuda" else 2
+    query_lens = [longest, *(draw.choice((1, draw.randint(0, longest))) for _ in range(others))]
     room = [longest + (draw.randint(2000, 8000) if draw.device.type == "cuda" else 400) for _ in query_lens]
     case = SharingCase(spec, heads, room, query_lens, draw.device, random_forks(draw, room), **draw.values, **options)
     case.verify(*case.decode())
@@ -222,7 +223,7 @@ def prefill(draw: Draw, **options: Any) -> None:
     lengths = [(count, draw.choice((count, count + draw.length(3000), draw.length(500)))) for count in queries]
     heads = draw.choice(HEADS[: 9 if draw.device.type == "cuda" else 2])
     case = PrefillCase.make(lengths, draw.device, heads, **draw.values, **options)
-    case.verify(causal=draw.random() < 0.75)
+    case.verify(causal=draw.random() < 0.75, split_keys=draw.random() < 0.5)
 
 
 def extend(draw: Draw, *, spec: mla.CacheSpec, heads: int) -> None:

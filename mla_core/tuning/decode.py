@@ -9,7 +9,7 @@ import torch
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.combine.invariant import InvariantCombineConfig
 from mla_core.kernels.combine.splits import VECTOR, CombineConfig
-from mla_core.kernels.decode.hopper.shared import HopperDecodeConfig
+from mla_core.kernels.decode.hopper.shared import HALF, HopperDecodeConfig
 from mla_core.kernels.decode.portable import PortableDecodeConfig
 from mla_core.kernels.plan.balanced import PlanConfig
 from mla_core.kernels.plan.invariant import MAX_SPLITS
@@ -31,6 +31,10 @@ BUDGETS: dict[str, dict[str, Any]] = {
 }
 # The GPUs whose asynchronous matrix units take 64 rows, and from how many copies of the keys Triton feeds them.
 ASYNC_COPIES = {"sm90": 2, "sm100": 3, "sm103": 3}
+START_COST = 2
+# A plan's `group_cost` and `row_cost`. Hopper's are fitted to `mla-core bench sharing-cost`. With `mma.sync`, 64 rows
+# take twice as long as 16. The interpreter's let short prefixes be shared.
+SHARING_COSTS = {"16-bit": (1.15, 0.28), "fp8": (1.3, 0.28), "portable": (2.0, 0.28), "interpreter": (1.1, 0.0)}
 PLAN_WARPS = 4  # A sparse call waits for its plan, which one warp takes a microsecond longer to make.
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
@@ -43,6 +47,7 @@ class Shape(NamedTuple):
     query_dtype: torch.dtype
     sparse: bool = False  # Whether the keys are lists of slots.
     batch_invariant: bool = False
+    sharer_rows: int = 0  # If groups may fill whole blocks: the rows of a request with one token.
     regular: bool = True  # Whether every row of every operand can be copied 16 bytes at a time.
 
 
@@ -60,8 +65,8 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     """Why the Hopper kernel cannot take this shape, if it cannot."""
     if spec.format not in HOPPER_FORMATS:
         return f"the Hopper kernel does not read the {spec.format} format"
-    if (spec.latent_dim, spec.rope_dim, spec.value_width) != (512, 64, 512):
-        return f"the Hopper kernel takes 512 + 64, not {spec.latent_dim} + {spec.rope_dim}"
+    if spec.latent_dim not in (256, 512) or spec.rope_dim not in (0, 64):
+        return f"the Hopper kernel takes 256 or 512, + 64 or 0, not {spec.latent_dim} + {spec.rope_dim}"
     if spec.codec.query_dtype not in (None, query_dtype):
         return f"the Hopper kernel takes only a {spec.query_dtype} query over the {spec.format} format"
     if query_dtype == FP8 and not spec.is_fp8:
@@ -69,8 +74,8 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     return None
 
 
-def hopper_plan(device: Device) -> PlanConfig:
-    return PlanConfig(device.processors, block_rows=64, start_cost=2)
+def hopper_plan(spec: CacheSpec, device: Device) -> PlanConfig:
+    return PlanConfig(device.processors, 64, START_COST, *SHARING_COSTS["fp8" if spec.is_fp8 else "16-bit"])
 
 
 def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
@@ -79,7 +84,13 @@ def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     if _scales_keys(spec):  # Each block does that anew, so rows are worth more. With `mma.sync`, 64 would spill.
         most, keys = 64 if device.arch in ASYNC_COPIES else 32, 32
     fitting = (rows for rows in BLOCK_ROWS if rows <= most and _fits(spec, spec.dtype, rows, keys, device))
-    return PlanConfig(device.processors, block_rows=max(fitting, default=16), start_cost=2)
+    sharing = SHARING_COSTS["interpreter" if device.arch == "cpu" else "portable"]
+    return PlanConfig(device.processors, max(fitting, default=16), START_COST, *sharing)
+
+
+def most_sharer_rows(spec: CacheSpec, query_dtype: torch.dtype) -> int:
+    """Beside the products for a group, the Hopper kernel has the registers to widen keys at speed for only 16 rows."""
+    return 0 if spec.is_packed else 16 if spec.is_fp8 and query_dtype != FP8 else 32
 
 
 def wave_tokens(heads: int, max_tokens: int) -> int:
@@ -99,37 +110,47 @@ def partial_rows(plan: PlanConfig, heads: int, max_tokens: int, batch_invariant:
 
 def hopper_config(shape: Shape, plan: PlanConfig) -> DecodeConfig:
     spec, query_dtype = shape.spec, shape.query_dtype
-    attend = HOPPER_FORMATS[spec.format](spec, _rows(shape, plan), query_dtype, shape.sparse)
-    return _with_combine(attend, torch.float16 if spec.takes_scale else query_dtype, spec, plan)
+    attend = HOPPER_FORMATS[spec.format](spec, *_rows(shape, plan), query_dtype, shape.sparse)
+    return _with_combine(attend, torch.float16 if spec.takes_scale else query_dtype, shape, plan)
 
 
 def portable_config(shape: Shape, plan: PlanConfig, device: Device) -> DecodeConfig:
     spec, query_dtype = shape.spec, shape.query_dtype
     widened = spec.codec.query_dtype or torch.float16
     dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), widened)
-    return _with_combine(_portable(spec, _rows(shape, plan), query_dtype, device), dtype, spec, plan)
+    return _with_combine(_portable(spec, *_rows(shape, plan), query_dtype, device), dtype, shape, plan)
 
 
-def _rows(shape: Shape, plan: PlanConfig) -> int:
+def _rows(shape: Shape, plan: PlanConfig) -> tuple[int, int]:
+    """A config's `rows` and `few_rows`. Under sharing, the first is for groups and the second for most requests."""
+    most = plan.block_rows
+    rows, least = _round_rows(shape.request_rows, plan), _round_rows(shape.sharer_rows, plan)
     if shape.batch_invariant:  # Kernels for fewer rows may sum in another order.
-        return plan.block_rows
-    return min(size for size in BLOCK_ROWS if size >= min(shape.request_rows, plan.block_rows))
+        return most, 0
+    if shape.sharer_rows and least < most:
+        return most, rows if rows < most else least
+    return rows, 0
 
 
-def _with_combine(attend: Any, partial_dtype: torch.dtype, spec: CacheSpec, plan: PlanConfig) -> DecodeConfig:
-    combine = _combine(attend.rows, plan)
-    programs = math.ceil(2 * attend.rows * spec.value_width / VECTOR.value / combine.vectors)
+def _round_rows(rows: int, plan: PlanConfig) -> int:
+    return min(size for size in BLOCK_ROWS if size >= min(rows, plan.block_rows))
+
+
+def _with_combine(attend: Any, partial_dtype: torch.dtype, shape: Shape, plan: PlanConfig) -> DecodeConfig:
+    """Small programs spread over all SMs. At 64 rows a thread loads twice as much, so that all fit at once."""
+    rows, levels = (
+        _round_rows(shape.request_rows, plan) if attend.few_rows else attend.rows,
+        (plan.workers - 1).bit_length(),
+    )
+    warps, registers = (1, 128) if rows == 64 else (2, 80)
+    combine = CombineConfig(max(512, 1 << levels), attend.rows, plan.block_rows, levels, warps, registers)
+    programs = math.ceil(2 * rows * shape.spec.value_width / VECTOR.value / combine.vectors)
     return DecodeConfig(plan.workers, attend, combine, programs, partial_dtype)
 
 
-def _combine(rows: int, plan: PlanConfig) -> CombineConfig:
-    """Small programs spread over all SMs. At 64 rows a thread loads twice as much, so that all fit at once."""
-    levels = (plan.workers - 1).bit_length()
-    warps, registers = (1, 128) if rows == 64 else (2, 80)
-    return CombineConfig(max(512, 1 << levels), rows, plan.block_rows, levels, warps, registers)
-
-
-def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse: bool) -> HopperDecodeConfig:
+def _hopper_uniform(
+    spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, sparse: bool
+) -> HopperDecodeConfig:
     # With 64 rows of 16-bit values, 36 small copies cost the products more than a gather does.
     box, least_box = math.gcd(spec.page_size, 64), 32 if rows == 64 and not spec.is_fp8 else 16
     if box < least_box or spec.layout == "shuffled" or sparse:
@@ -137,18 +158,22 @@ def _hopper_uniform(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse
     # With 8 lanes, a list's loader would spill on Triton 3.9.
     fp8 = "fp8" if box or sparse else "odd pages" if _divides(spec, rows, sparse) else "fp8 gather"
     budget = BUDGETS["narrow" if rows < 64 else fp8 if spec.is_fp8 else "16-bit"]
-    if not spec.is_fp8:
-        return HopperDecodeConfig(False, rows, widen=False, box=box, stages=2, in_flight=1, slack=SLACK, **budget)
-    # With an FP8 query the value products set the pace, and a decay holds them up.
-    widen, stages, slack = (False, 4, SLACK + 2) if query_dtype == FP8 else (True, 3, SLACK)
-    return HopperDecodeConfig(True, rows, widen, box, stages, in_flight=2, slack=slack, **budget)
+    halves, widen = spec.latent_dim // HALF.value, spec.is_fp8 and query_dtype != FP8
+    # About 72 KB are on their way at once.
+    stages, in_flight = ((3 if widen else 4, 2) if spec.is_fp8 else (2, 1)) if halves == 2 else (4, 2 + spec.is_fp8)
+    slack = SLACK + 2 * (query_dtype == FP8)  # There the value products set the pace, and a decay holds them up.
+    sizes = (halves, spec.rope_dim > 0, rows, few_rows)
+    return HopperDecodeConfig(spec.is_fp8, *sizes, widen, box, stages, in_flight, slack, **budget)
 
 
-def _hopper_packed(spec: CacheSpec, rows: int, query_dtype: torch.dtype, sparse: bool) -> HopperDecodeConfig:
+def _hopper_packed(
+    spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, sparse: bool
+) -> HopperDecodeConfig:
     budget = BUDGETS["odd pages" if _divides(spec, rows, sparse) else f"packed {rows}"]
     # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
     stages, slack = {16: (4, 0), 32: (3, 0), 64: (2, SLACK)}[rows]
-    return HopperDecodeConfig(True, rows, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
+    sizes = (2, spec.rope_dim > 0, rows, 0)  # Its registers have no room for a second product.
+    return HopperDecodeConfig(True, *sizes, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
 
 
 HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed}
@@ -159,16 +184,19 @@ def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
     return rows == 64 and not sparse and spec.page_size.bit_count() > 1
 
 
-def _portable(spec: CacheSpec, rows: int, query_dtype: torch.dtype, device: Device) -> PortableDecodeConfig:
+def _portable(
+    spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, device: Device
+) -> PortableDecodeConfig:
     # For float16 values are scaled on their way to the second product, which takes buffers of its own.
     sizes = (16, 32) if spec.fields.scales.width and query_dtype == torch.float16 else (16, 32, 64)
     if _scales_keys(spec):  # That takes registers, of which more rows leave few.
         sizes = (16, 32) if rows > 16 else (16, 32, 64)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
-        return PortableDecodeConfig(rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
+        return PortableDecodeConfig(rows, few_rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
-    return PortableDecodeConfig(rows, keys, warps=8, stages=2, registers=216 if rows == 16 and not spec.is_fp8 else 255)
+    registers = 216 if rows == 16 and not spec.is_fp8 else 255
+    return PortableDecodeConfig(rows, few_rows, keys, warps=8, stages=2, registers=registers)
 
 
 def _scales_keys(spec: CacheSpec) -> bool:

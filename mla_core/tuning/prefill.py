@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
 import triton
 
@@ -12,7 +13,8 @@ from mla_core.kernels.prefill.portable import PortablePrefillConfig
 from mla_core.runtime.devices import Device
 
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
-MAX_SPLITS = 16
+MAX_SPLITS, MOST_PIECES = 16, 8  # The second is for each processor, and bounds the scratch.
+TILE_ROWS = 128  # At most.
 
 
 class PrefillPlanConfig(NamedTuple):
@@ -57,32 +59,53 @@ def chunk_tokens(heads: int) -> int:
     return max(min((1 << 20) // heads, 1 << 15) // 128, 1) * 128
 
 
-def splits(device: Device, heads: int, query_lens: list[int], keys: int) -> int:
-    """Into how many parts to cut `keys` keys, so that the queries' tiles keep every processor busy."""
-    tiles = heads * sum(triton.cdiv(length, 128) for length in query_lens)
+def splits(device: Device, heads: int, query_lens: list[int], key_lens: list[int], causal: bool) -> int:
+    """Into how many parts to cut each request's keys, so that the queries' tiles keep every processor busy."""
+    tiles = [heads * triton.cdiv(length, TILE_ROWS) for length in query_lens]
+    if not 0 < (count := sum(tiles)) <= MOST_PIECES * device.processors // 2:
+        return 1
+    seen = [max(keys - causal * queries / 2, keys / 2) for queries, keys in zip(query_lens, key_lens, strict=True)]
+    mean, longest = sum(map(operator.mul, tiles, seen)) / count, max(key_lens)
 
-    def cost(parts: int) -> float:  # In keys: a tile starts for about 256, and a merge takes as long.
-        return triton.cdiv(tiles * parts, device.processors) * (keys / parts + 256) + 256 * parts
+    def cost(parts: int) -> float:  # In keys. A piece starts for about 256.
+        attend = max(triton.cdiv(count * parts, device.processors) * (mean / parts + 256), longest / parts + 256)
+        return attend + (parts > 1) * (256 + parts * (32 + count))
 
-    return min(range(1, MAX_SPLITS + 1), key=cost) if tiles < 4 * device.processors else 1
+    return min(range(1, min(MOST_PIECES * device.processors // count, MAX_SPLITS) + 1), key=cost)
+
+
+def most_split_rows(device: Device) -> int:
+    """Of the partial results of a call whose keys are split."""
+    return MOST_PIECES * device.processors * TILE_ROWS
 
 
 # Rates on an H100, per microsecond. `mla-core bench extend-paths` times both paths on each side of the break-even.
 DECODE_FLOPS, PREFILL_FLOPS, PROJECTION_FLOPS, MEMORY_BYTES = 675e6, 680e6, 600e6, 2.5e6
-EXTEND_START = 30.0
+EXTEND_START, SECOND_PATH = 30.0, 30.0  # For any cached keys at all, and for taking both paths in one step.
+WORTH_A_SYNC = 1 << 18  # Keys x heads. A model's layers expand so many in 3 ms or more, and a sync idles the GPU for 1.
 
 
-def absorbed_time(spec: CacheSpec, query_len: int, prefix_len: int, heads: int) -> float:
-    """Of `decode`. Both paths project the new tokens at the same cost, which is left out."""
-    pairs = query_len * (prefix_len + query_len / 2)
-    attend = 2 * heads * pairs * (spec.width + spec.latent_dim) / DECODE_FLOPS
-    return attend + 3 * 2 * query_len * heads * spec.latent_dim / MEMORY_BYTES  # Its wider rows, about three times.
+class Costs(NamedTuple):
+    """A request's microseconds in one layer, or those of an array of requests.
 
+    Both paths project the new tokens at the same cost, which is left out.
+    """
 
-def expanded_time(spec: CacheSpec, query_len: int, prefix_len: int, heads: int, head_width: int) -> float:
-    """Of `extend`, where a latent expands to `head_width` columns of key and value for each head."""
-    pairs = triton.cdiv(query_len, 128) * 128 * (prefix_len + query_len / 2)
-    attend = 2 * heads * pairs * (head_width + spec.rope_dim) / PREFILL_FLOPS
-    gather = prefix_len * (spec.stored_width * spec.dtype.itemsize + 2 * spec.width) / MEMORY_BYTES
-    project = 2 * prefix_len * heads * head_width * spec.latent_dim / PROJECTION_FLOPS
-    return attend + gather + project + EXTEND_START * (prefix_len > 0)
+    spec: CacheSpec
+    heads: int
+    head_width: int  # The columns of key and value that a latent expands to.
+
+    def absorbed(self, query_len: Any, prefix_len: Any) -> Any:
+        spec, rows = self.spec, float(self.heads) * query_len
+        attend = 2 * rows * (prefix_len + query_len / 2) * (spec.width + spec.latent_dim) / DECODE_FLOPS
+        return attend + 3 * 2 * rows * spec.latent_dim / MEMORY_BYTES  # Its wider rows, about three times.
+
+    def expanded(self, query_len: Any, prefix_len: Any, shared: Any = 0) -> Any:
+        """Without the `expansion` of its prefix. Over `shared` keys of that, its queries fill another's tiles."""
+        pairs = -(-query_len // TILE_ROWS) * TILE_ROWS * (prefix_len - shared + query_len / 2) + query_len * shared
+        return 2 * self.heads * pairs * (self.head_width + self.spec.rope_dim) / PREFILL_FLOPS
+
+    def expansion(self, keys: Any) -> Any:
+        spec = self.spec
+        gather = keys * (spec.stored_width * spec.dtype.itemsize + 2 * spec.width) / MEMORY_BYTES
+        return gather + 2 * keys * (self.heads * self.head_width * spec.latent_dim / PROJECTION_FLOPS)

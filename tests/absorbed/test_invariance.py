@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mla_core as mla
+from mla_core.kernels.common.pieces import STRIPE, STRIPED
 from mla_core.kernels.plan.invariant import MAX_SPLITS
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase
@@ -41,7 +42,7 @@ def small_waves(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"tree": True, "shard": mla.Shard(1, 2, 4)}], ids=["causal", "tree-shard"])
 @each_cache
 def test_equals_the_reference(cache, options, device, small_waves):
-    heads, longest = (48, 140_000) if ON_GPU else (2, 600)
+    heads, longest = (48, 420_000) if ON_GPU else (2, 600)
     case = invariant_case(cache, heads, [longest, 0, 3, 257], [3, 1, 0, 2], device, padding_tokens=3, **options)
     case.verify(*case.decode())
 
@@ -67,10 +68,10 @@ def test_one_request_has_the_same_bits_in_any_batch(cache, heads, device, worker
         assert all(same_bits(part[first : first + 2], own) for part, own in zip(case.decode(), want, strict=True))
 
 
-@pytest.mark.parametrize("length", [5, 66, 386, 3074, 33795] if ON_GPU else [66, 386])
+@pytest.mark.parametrize("length", [5, 66, 386, 3074, 33795, 156_675, 279_555] if ON_GPU else [66, 386])
 @each_cache
 def test_a_draft_has_the_bits_of_a_token_decoded_alone(cache, length, device, small_waves):
-    """The drafts cross the end of a tile, or of a span."""
+    """The drafts cross the end of a tile, of a split, or of a round of stripes."""
     case = invariant_case(cache, 16 if ON_GPU else 1, [length], drafts := min(length, 20 if ON_GPU else 4), device)
     verified = case.decode()
     for token in range(drafts):
@@ -97,12 +98,33 @@ def test_a_graph_has_the_bits_of_an_eager_call(cache, device):
         case.verify(*replayed)
 
 
+def tiles_of(pieces):
+    skipped = (STRIPED.value - 1) * STRIPE.value
+    return sorted(p.begin + n + n // STRIPE.value * skipped for p in pieces for n in range(p.end - p.begin))
+
+
+def test_a_long_request_spreads_over_the_gpu(device, workers):
+    workers(132)
+    builder = mla.MetadataBuilder(mla.CacheSpec(1024), 16, 1, 1, device, batch_invariant=True)
+    inputs = (torch.tensor(values, device=device) for values in ([[0] * 2000], [2_000_001], [0, 1]))
+    [wave] = read_fixed_splits(builder.build(*inputs, 1))
+    assert tiles_of(itertools.chain(*wave)) == list(range(31251))
+    assert max(sum(piece.end - piece.begin for piece in own) for own in wave) < 31251 / 75
+
+
+@pytest.mark.gpu
+def test_a_bad_page_in_a_later_stripe_gives_nan(device):
+    case = invariant_case("bf16", 16, [400_000, 70], 1, device)
+    case.page_table[0, 6000] = -1
+    case.verify(*case.decode(), invalid=[0])
+
+
 @pytest.mark.parametrize("seed", range(20 if ON_GPU else 2))
 def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
     rng = random.Random(seed)
     workers(rng.choice((5, 132, 304)))
     heads, size = rng.choice((1, 12, 96)), rng.choice((3, 300))
-    lengths = (0, 1, 384, 385, rng.randint(1, 3000), *[10**7] * ON_GPU)
+    lengths = (0, 1, 384, 385, rng.randint(1, 3000), *[10**6] * ON_GPU)
     kv_lens, query_lens = zip(*((rng.choice(lengths), rng.choice((0, 0, 0, 1, 2))) for _ in range(size)), strict=True)
     builder = mla.MetadataBuilder(mla.CacheSpec(1024), heads, size, sum(query_lens) + 1, device, batch_invariant=True)
     inputs = [torch.tensor(values, device=device) for values in (kv_lens, [0, *itertools.accumulate(query_lens)])]
@@ -116,8 +138,7 @@ def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
             blocks[piece.row, piece.rows, piece.request].append(piece)
         for (row, count, request), pieces in sorted(blocks.items()):
             rows += [(row + i, request) for i in range(count)]
-            assert [piece.begin for piece in pieces] == [0] + [piece.end for piece in pieces[:-1]]
-            assert pieces[-1].end == max(1, -(-kv_lens[request] // 64))
+            assert tiles_of(pieces) == list(range(max(1, -(-kv_lens[request] // 64))))
             assert builder.split_counts[row // heads] == len(pieces) <= MAX_SPLITS.value
             for span, piece in enumerate(pieces):
                 assert piece.begin == cuts.setdefault(span, piece.begin)

@@ -46,6 +46,32 @@ def test_each_tile_of_each_row_is_dealt_once_and_merged(seed, device, workers):
     assert max(partials, default=0) + size <= step.builder.partial_rows
 
 
+@pytest.mark.parametrize("seed", range(40 if torch.cuda.is_available() else 6))
+def test_a_prompts_blocks_leave_out_the_tiles_that_they_cannot_see(seed, device, workers):
+    rng = random.Random(seed)
+    workers(rng.choice((1, 5, 13, 132) if device.type == "cuda" else (1, 5, 13)))
+    heads = rng.choice((4, 6, 16, 20, 96) if device.type == "cuda" else (4, 6))
+    query_lens = [1000, *(rng.choice((0, 1, 65, 128, 300)) for _ in range(3))]
+    kv_lens = [1000, *(max(new + rng.choice((-70, 0, 1, 63, 500)), 0) for new in query_lens[1:])]
+    ends, blocks = list(itertools.accumulate(query_lens)), collections.defaultdict(list)
+    for piece in itertools.chain(*read_pieces(plan(heads, kv_lens, query_lens, device))):
+        blocks[piece.row, piece.rows, piece.request] += range(piece.begin, piece.end)
+
+    assert [row + i for row, rows, _ in sorted(blocks) for i in range(rows)] == list(range(heads * ends[-1]))
+    for (row, rows, request), tiles in blocks.items():
+        seen = kv_lens[request] - (ends[request] - 1 - (row + rows - 1) // heads)
+        assert sorted(tiles) == list(range(len(tiles))) and 64 * len(tiles) >= seen
+    first = [len(tiles) for (*_, request), tiles in blocks.items() if request == 0]
+    assert sum(first) < 0.85 * 16 * len(first)
+
+
+def test_five_blocks_make_one_team(device, workers):
+    workers(20)
+    pieces = read_pieces(plan(64, [9000, 300, 4000], [5] * 3, device))
+    runs = [[(piece.request, piece.begin, piece.end) for piece in own] for own in pieces]
+    assert all(runs[worker] == runs[worker - worker % 5] != [] for worker in range(20))
+
+
 @pytest.mark.parametrize(("heads", "query_len"), [(64, 1), (96, 1), (96, 2), (128, 2)])
 def test_shares_are_equal_on_skewed_traffic(heads, query_len, device, workers):
     workers(12)

@@ -14,6 +14,7 @@ from mla_core.testing.measures import same_bits
 from mla_core.testing.plans import read_pieces
 from mla_core.testing.sharing import SharingCase, groups_of
 from mla_core.testing.variants import record_variants
+from mla_core.tuning import decode as tuning
 
 ON_GPU = torch.cuda.is_available()
 
@@ -38,9 +39,12 @@ def plan(prefixes, device, heads=16, query_len=1, page_size=64, **options):
 
 
 @pytest.fixture(autouse=True)
-def few_workers(workers):
+def cheap_sharing(workers, monkeypatch):
     """So that short prefixes pay on a GPU too."""
     workers(3)
+    monkeypatch.setattr(
+        tuning, "SHARING_COSTS", dict.fromkeys(tuning.SHARING_COSTS, tuning.SHARING_COSTS["interpreter"])
+    )
 
 
 @pytest.mark.parametrize("page_size", [1, 64])
@@ -95,6 +99,20 @@ def test_past_the_limits_requests_go_alone(device, monkeypatch):
     assert groups_of(plan(requests, device)) == {(0, 1, 2): 30, (3, 4): 30}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "query_dtype", "most"), [(torch.bfloat16, None, 32), (FP8, FP8, 32), (FP8, torch.bfloat16, 16)]
+)
+def test_sharing_pays_for_few_rows(dtype, query_dtype, most):
+    pays = [mla.sharing_pays(mla.CacheSpec(dtype=dtype), 8, tokens, query_dtype) for tokens in range(1, 7)]
+    assert pays == [8 * tokens <= most for tokens in range(1, 7)]
+
+
+def test_rows_are_weighed_against_the_keys_that_they_would_share(device, monkeypatch):
+    monkeypatch.setattr(tuning, "SHARING_COSTS", dict.fromkeys(tuning.SHARING_COSTS, (1.3, 0.28)))
+    requests = [[("system", 24), (i, 1)] for i in range(8)]
+    assert groups_of(plan(requests, device)) and not groups_of(plan(requests, device, query_len=2))
+
+
 def test_the_workspace_has_a_bound(device):
     def size(requests, heads=16, **options):
         return mla.workspace_bytes(mla.CacheSpec(), heads, requests, requests, device, **options)
@@ -109,7 +127,7 @@ def test_a_shard_or_batch_invariance_shares_nothing(device):
     assert not builder.shares_prefixes
 
 
-LENGTHS, FORKS = [500, 130, 460, 400, 0, 430], [(2, 0, 448), (3, 0, 400), (5, 2, 410)]
+LENGTHS, FORKS = [690, 130, 650, 592, 0, 620], [(2, 0, 630), (3, 0, 592), (5, 2, 600)]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +142,7 @@ LENGTHS, FORKS = [500, 130, 460, 400, 0, 430], [(2, 0, 448), (3, 0, 400), (5, 2,
 def test_answers(spec, heads, query_lens, options, device, kernels):
     case = SharingCase(spec, heads, LENGTHS, query_lens, device, FORKS, **options)
     step = case.build()
-    assert groups_of(step) == {(0, 2, 3, 5): 6}
+    assert groups_of(step) == {(0, 2, 3, 5): 9}
     case.verify(*case.decode(step))
 
 

@@ -7,7 +7,7 @@ import torch
 import mla_core as mla
 from mla_core.formats.tokens import quantise
 from mla_core.reference import cache as reference
-from mla_core.testing.pools import PORTABLE_TOKENS, junk_cache, same_bytes
+from mla_core.testing.pools import OTHER_TOKENS, junk_cache, same_bytes
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 LAYOUTS = ["plain", "segmented", "shuffled"]
@@ -21,7 +21,7 @@ SPECS = [
     mla.CacheSpec(480, 128, 128, FP16, "shuffled"),
     mla.CacheSpec(64, dtype=FP8, format="fp8_ds_mla"),
     mla.CacheSpec(7, dtype=FP8, format="fp8_ds_mla"),
-    *(dataclasses.replace(spec, page_size=7) for spec in PORTABLE_TOKENS.values()),
+    *(dataclasses.replace(spec, page_size=7) for spec in OTHER_TOKENS.values()),
 ]
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda s: f"{s.layout}-{s.page_size}-{s.stored_width}-{s.dtype}")
 

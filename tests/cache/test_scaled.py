@@ -15,24 +15,24 @@ from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase, SparseCase
 from mla_core.testing.expanded import ExtendCase
 from mla_core.testing.numerics import NUMERICS
-from mla_core.testing.pools import PORTABLE_TOKENS, all_bytes, junk_cache, same_bytes, varied_keys
+from mla_core.testing.pools import OTHER_TOKENS, all_bytes, junk_cache, same_bytes, varied_keys
 from mla_core.tuning.decode import Shape
 
 ON_GPU, BF16, FP16 = torch.cuda.is_available(), torch.bfloat16, torch.float16
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
-each_token = pytest.mark.parametrize("name", PORTABLE_TOKENS)
+each_token = pytest.mark.parametrize("name", OTHER_TOKENS)
 pytestmark = pytest.mark.usefixtures("seed")
 
 
 def each_query(interpreted):
     """Each token with each dtype of query, but in the interpreter only these."""
-    pairs = itertools.product(PORTABLE_TOKENS, (BF16, FP16, FP8)) if ON_GPU else interpreted.items()
+    pairs = itertools.product(OTHER_TOKENS, (BF16, FP16, FP8)) if ON_GPU else interpreted.items()
     return pytest.mark.parametrize(("name", "dtype"), list(pairs), ids=str)
 
 
 def spec_of(name, page_size):
-    return dataclasses.replace(PORTABLE_TOKENS[name], page_size=page_size)
+    return dataclasses.replace(OTHER_TOKENS[name], page_size=page_size)
 
 
 def as_bytes(values, dtype):
@@ -201,7 +201,7 @@ def test_sparse_attention(name, dtype, page_size, device):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
-@pytest.mark.parametrize("name", PORTABLE_TOKENS if ON_GPU else ["288"])
+@pytest.mark.parametrize("name", OTHER_TOKENS if ON_GPU else ["288"])
 def test_a_key_with_a_nan_makes_attention_nan(name, device):
     spec, slots = spec_of(name, 2), torch.arange(2, device=device)
     cache, keys = mla.KVCache.allocate(spec, 1, device), torch.randn(2, spec.width, device=device)
@@ -211,14 +211,14 @@ def test_a_key_with_a_nan_makes_attention_nan(name, device):
     assert mla.sparse_attention(q, cache, slots[None], scale=0.1).isnan().all()
 
 
-@pytest.mark.parametrize("name", PORTABLE_TOKENS if ON_GPU else ["352"])
+@pytest.mark.parametrize("name", OTHER_TOKENS if ON_GPU else ["352"])
 def test_extend(name, device):
     case = ExtendCase(spec_of(name, 2), [(130, 3000), (5, 0)] if ON_GPU else [(3, 21)], device, heads=1)
     case.verify(*case.run(case.plan()))
 
 
 @each_token
-def test_hopper_says_why_it_runs_the_portable_kernel(name):
-    shape = Shape(PORTABLE_TOKENS[name], 16, BF16)
-    expected = "not 512 + 0" if name == "656-no-rope" else f"does not read the {shape.spec.format} format"
-    assert expected in families.Hopper().obstacle(shape)
+def test_hopper_reads_a_format_or_says_that_it_does_not(name):
+    shape = Shape(OTHER_TOKENS[name], 16, BF16)
+    unread = f"the Hopper kernel does not read the {shape.spec.format} format"
+    assert families.Hopper().obstacle(shape) == (None if name == "656-no-rope" else unread)

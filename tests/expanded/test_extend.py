@@ -29,7 +29,7 @@ def test_every_layout(device, layout, page_size, dtype):
 def test_few_queries_split_their_keys(device, lengths):
     case = make(lengths, device, heads=1)
     plan = case.plan()
-    assert plan._groups[0].splits > 1
+    assert plan._groups[0].chunks[0].splits > 1
     case.verify(*case.run(plan))
 
 
@@ -85,7 +85,7 @@ def test_shared_keys_are_split_and_written_into_any_out(device):
     pairs = [([0, 2], 2496)]
     case = share(make([(2, 2501), (1, 0), (3, 2496)], device, heads=1), pairs)
     plan, out = case.plan(shared_prefixes=pairs), case.q.new_empty(6, 1, 128, dtype=torch.float32)[..., 64:]
-    assert plan._groups[0].splits > 1
+    assert plan._groups[0].chunks[0].splits > 1
     case.verify(out, case.run(plan, out=out)[1])
 
 
@@ -148,7 +148,20 @@ def test_memory_does_not_grow_with_the_prefix(device, heads):
 
     short, long = extra_bytes(32 << 10), extra_bytes(320 << 10)
     print(f"{heads} heads: {short} bytes at 32k, {long} at 320k")
-    assert long == short < 640 << 20
+    assert long == short < min(640 << 20, mla.extend_bytes(mla.CacheSpec(), heads, 256, device))
+
+
+@pytest.mark.gpu
+def test_a_full_step_of_scattered_sharers_stays_within_extend_bytes(device):
+    pairs = [([0, 2], 40_000)]
+    case = share(make([(4000, 40_000), (1, 0), (4191, 40_000)], device, 16, (128, 128), latent_dim=512), pairs)
+    plan, out = case.plan(shared_prefixes=pairs), case.q.new_empty(8192, 16, 128)
+    case.run(plan, out=out)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    case.run(plan, out=out)
+    used = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    assert 0.8 < used / mla.extend_bytes(case.spec, 16, 8192, device) <= 1
 
 
 @pytest.mark.parametrize("heads", [6, 16, 128])

@@ -11,6 +11,8 @@ import mla_core as mla
 from mla_core.kernels.prefill import schedule
 from mla_core.reference import prefill as reference
 from mla_core.testing.expanded import BOUNDS, SCALE, PrefillCase
+from mla_core.testing.offline import GPUS
+from mla_core.tuning import prefill as tuning
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -42,6 +44,23 @@ def test_ragged_batch(device, widths, causal):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 def test_whole_keys(device, dtype):
     make(RAGGED, device, dtype=dtype, pair=False).verify()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_split_keys(device, causal, monkeypatch):
+    """Some splits have no key, and one has all of the diagonal."""
+    monkeypatch.setattr(tuning, "splits", lambda *_: 3)
+    case = make([(129, 400), (3, 0), (5, 130), (140, 7)], device, heads=2, widths=(64, 32, 64))
+    case.verify(causal, split_keys=True)
+
+
+def test_only_few_queries_over_many_keys_are_split():
+    def splits(heads, queries, keys, requests=1):
+        return tuning.splits(GPUS["sm90"], heads, [queries] * requests, [keys] * requests, True)
+
+    assert (splits(16, 8, 32768), splits(16, 512, 32768)) == (8, 2)
+    assert splits(1, 8192, 8192) > 1
+    assert splits(16, 8192, 8192) == splits(16, 512, 512) == splits(16, 8, 32768, 64) == splits(16, 8, 8, 0) == 1
 
 
 def test_float32_output_and_int64_starts(device):
@@ -159,7 +178,7 @@ def test_no_batch_compiles_again(device, monkeypatch):
 
 @triton.jit
 def count_rows(counts, records, runs, heads, cached_keys, ROWS: tl.constexpr):
-    tile = schedule.find_tile(schedule.PrefillBatch(records, runs, heads, 1, cached_keys), tl.program_id(0), ROWS)
+    tile = schedule.find_tile(schedule.PrefillBatch(records, runs, heads, 1, 1, cached_keys), tl.program_id(0), ROWS)
     row = tile.first_row + tl.arange(0, ROWS)
     tl.atomic_add(counts + (tile.query_start + row) * heads + tile.head, 1, row >= 0)
 

@@ -12,7 +12,7 @@ from mla_core.absorbed.families import FAMILIES
 from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH
 from mla_core.formats.spec import LATENT_DIMS, ROPE_DIMS
 from mla_core.testing.offline import GPUS
-from mla_core.testing.pools import PORTABLE_TOKENS
+from mla_core.testing.pools import OTHER_TOKENS
 from mla_core.tuning import decode as decode_tuning
 from mla_core.tuning import prefill as prefill_tuning
 
@@ -44,7 +44,9 @@ class Decode(NamedTuple):
 
     def shape(self):
         modes = "sparse" in self.variant, self.variant == "invariant"
-        return decode_tuning.Shape(self.spec, 64 if "sharing" in self.variant else self.heads, self.query_dtype, *modes)
+        return decode_tuning.Shape(
+            self.spec, self.heads, self.query_dtype, *modes, self.heads * ("sharing" in self.variant)
+        )
 
     def choose(self, shape):
         """As outside the interpreter, which is on in this process."""
@@ -112,7 +114,8 @@ class Index(NamedTuple):
 USUAL_DECODES = [
     Decode("sm90", CacheSpec(), BF16, 128),
     Decode("sm90", CacheSpec(dtype=FP8), FP8, 128),
-    Decode("sm90", CacheSpec(dtype=FP8), BF16, 16),
+    Decode("sm90", CacheSpec(), BF16, 16, "sharing"),
+    Decode("sm90", CacheSpec(dtype=FP8), BF16, 16, "sharing"),
     Decode("sm90", CacheSpec(dtype=FP8), BF16, 128),
     Decode("sm90", CacheSpec(1, dtype=FP8), FP8, 128),
     Decode("sm90", PACKED, BF16, 128, "sparse"),
@@ -137,20 +140,24 @@ OTHER_DECODES = [
     Decode("gfx942", CacheSpec(dtype=FP8), BF16, 128, "invariant"),
     Decode("gfx950", PACKED, BF16, 16, "tree"),
     *(Decode(arch, CacheSpec(), FP8, 64) for arch in ("sm80", "sm89")),
-    # Options that choose no config of their own.
-    Decode("sm90", CacheSpec(), BF16, 16, "sharing"),
+    Decode("sm90", OTHER_TOKENS["656-no-rope"], BF16, 64, "sparse"),
+    # Options that the search below leaves out.
+    Decode("sm90", CacheSpec(16), BF16, 32, "sharing-tree"),
+    Decode("sm90", CacheSpec(dtype=FP8), FP8, 32, "sharing"),
     Decode("sm90", CacheSpec(dtype=FP8), BF16, 16, "sharing-tree"),
+    Decode("sm80", CacheSpec(), BF16, 16, "sharing"),
+    Decode("sm89", CacheSpec(dtype=FP8), BF16, 8, "sharing"),
     Decode("gfx942", CacheSpec(), BF16, 8, "sharing"),
     Decode("sm89", CacheSpec(), BF16, 16, "sparse-options"),
 ]
 # Keys that are scaled as they are loaded take more shared memory than others with the same tiles.
 SCALED_DECODES = [
-    Decode("sm80", PORTABLE_TOKENS["584"], BF16, 32, "sparse"),
-    Decode("sm89", PORTABLE_TOKENS["528"], BF16, 16, "sparse"),
-    Decode("sm90", PORTABLE_TOKENS["584"], BF16, 16, "sparse"),
-    Decode("sm90", PORTABLE_TOKENS["352"], BF16, 128, "sparse"),
-    Decode("sm100", PORTABLE_TOKENS["528"], BF16, 128, "sparse"),
-    Decode("gfx942", PORTABLE_TOKENS["584"], BF16, 16, "sparse"),
+    Decode("sm80", OTHER_TOKENS["584"], BF16, 32, "sparse"),
+    Decode("sm89", OTHER_TOKENS["528"], BF16, 16, "sparse"),
+    Decode("sm90", OTHER_TOKENS["584"], BF16, 16, "sparse"),
+    Decode("sm90", OTHER_TOKENS["352"], BF16, 128, "sparse"),
+    Decode("sm100", OTHER_TOKENS["528"], BF16, 128, "sparse"),
+    Decode("gfx942", OTHER_TOKENS["584"], BF16, 16, "sparse"),
 ]
 USUAL_PREFILLS = [Prefill("sm90", 128, 64, 128), Prefill("sm90", 192, 64, 256)]
 OTHER_PREFILLS = [
@@ -169,8 +176,8 @@ OTHER_MOVES = [
     Move("gfx942", CacheSpec(64, 128, 64, FP8, "shuffled")),
     Move("gfx950", CacheSpec(dtype=FP8)),
     *(Move(arch, PACKED) for arch in ("sm80", "sm90", "gfx942")),
-    Move("sm80", PORTABLE_TOKENS["352"]),
-    Move("sm90", PORTABLE_TOKENS["584"]),
+    Move("sm80", OTHER_TOKENS["352"]),
+    Move("sm90", OTHER_TOKENS["584"]),
 ]
 
 # The indexer's config follows from the GPU and the heads. Past 64 heads it takes the most shared memory.

@@ -49,14 +49,19 @@ CALLS = {
     "score_keys": "q=index_q weights index_cache page_table kv_lens query_starts max_query_len out=scores",
     "workspace_bytes": "spec heads max_requests max_tokens device batch_invariant share_prefixes",
     "merge": "outs lses out",
-    "prefill": "q k v query_starts key_starts scale max_query_len causal out return_lse",
+    "prefill": "q k v query_starts key_starts scale max_query_len causal out return_lse split_keys",
     "ExtendPlan": "spec page_table query_lens prefix_lens heads chunk_tokens",
     "extend": "q latent k_rope cache plan up_project scale out return_lse",
     "decode_is_cheaper": "spec query_len=max_query_len prefix_len=chunk_tokens heads nope_dim value_dim",
+    "extend_bytes": "spec heads max_tokens device nope_dim value_dim chunk_tokens",
+    "count_absorbed": "spec query_lens prefix_lens heads nope_dim value_dim",
+    "find_shared_prefixes": "spec page_table prefix_lens heads",
+    "sharing_pays": "spec heads max_query_len query_dtype=dtype",
+    "choose_prefill": "spec head_dims device",
     "MLAAttention": "config tensors prefix tp_rank tp_size dtype device",
     "MLAAttention.plan": "self=layer builder page_table query_lens prefix_lens",
     "MLAAttention.forward": "self=layer hidden cache step positions slots",
-    "choose_decode": "spec heads max_query_len device query_dtype=dtype batch_invariant sparse",
+    "choose_decode": "spec heads max_query_len device query_dtype=dtype batch_invariant sparse share_prefixes",
     "warm_up": "cache builder dtype decode_len=max_query_len rotary head_dims length_dtype return_lse",
 }
 
@@ -112,7 +117,7 @@ def make_scene(device, shorter=0):
     s.shard, s.tree_mask = mla.Shard(s.rank, s.world, s.interleave), integers(1, 2, 1, 3, 5).long()
     s.indices, s.lengths = integers(*[[7, -1, 300, 64]] * tokens), integers(4, 0, 3, 1, 4)[:tokens]
     s.builder = mla.MetadataBuilder(SPEC, HEADS, s.max_requests, s.max_tokens, device)
-    s.share_prefixes = True
+    s.share_prefixes = s.split_keys = True
     s.sharing_builder = mla.MetadataBuilder(SPEC, HEADS, s.max_requests, s.max_tokens, device, share_prefixes=True)
     s.step = s.builder.build(s.page_table, s.kv_lens, s.query_starts, s.max_query_len)
     s.workspace = torch.zeros(mla.workspace_bytes(SPEC, HEADS, 2, TOKENS, device), dtype=torch.uint8, device=device)

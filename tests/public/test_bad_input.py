@@ -38,6 +38,7 @@ LEGAL = {
     "score_keys": {"index_cache: 0", "index_cache: 1", "out: 1"},
     "Rotary": {"cos_sin: device", "cos_sin: host"},
     "ExtendPlan": {"page_table: host"},
+    "find_shared_prefixes": {"page_table: host"},
     "update_cache_": {"q_rope: 1"},
     "pack_tree_mask": {"mask: 0", "mask: 1", "mask: host"},
     "KVCache.read": {"slots: 0"},

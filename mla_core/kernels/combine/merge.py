@@ -9,6 +9,8 @@ from mla_core.kernels.common import softmax
 from mla_core.kernels.common.numerics import narrow
 from mla_core.kernels.common.rows import Rows, row_start
 
+NOWHERE, IN_OUT, IN_RUNNING = map(tl.constexpr, range(3))  # For `fold_splits`.
+
 
 # An LSE's strides and alignment follow the token count when it is a transposed view or a slice. Triton specialises
 # on whatever is inside a tuple, which is why these are spelled out, and why a launch takes only two parts.
@@ -60,7 +62,7 @@ def merge_pair_kernel(
         tl.store(row_start(out, token, head) + column, narrow(merged, out.base.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["lse", "count", "splits", "first", "last"])
+@triton.jit(do_not_specialize=["lse", "count", "splits", "source", "target"])
 def fold_splits(
     out: Rows,
     lse: tl.tensor,
@@ -69,35 +71,36 @@ def fold_splits(
     part_lses: tl.tensor,
     count: tl.tensor,
     splits: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Merges a whole chunk of `extend` in one launch, in place. `parts` is `[splits, tokens x heads, WIDTH]`.
+    """Merges the splits of a prefill, `[tokens, splits x heads, WIDTH]`, into a result, in place.
 
-    The result so far is in `out` before the `first` chunk and after the `last`, and in float32 `running` between.
-    The parts come from `prefill`, so an empty one holds zeros.
+    The result so far is `NOWHERE`, `IN_OUT` or `IN_RUNNING`, which is float32. An empty split holds zeros.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    token, head, column = row // HEADS, row % HEADS, tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     live, wanted = row < count, (row < count) & (column < WIDTH)
-    ends, between = row_start(out, row // HEADS, row % HEADS) + column, running + row * WIDTH + column
-    merged = tl.load(ends, wanted).to(tl.float32) if first else tl.load(between, wanted)
-    log_sum = tl.load(lse + row, live, 0.0)
-    for split in range(splits):
-        part_row = row + split * count.to(tl.int64)
+    in_out, in_running = row_start(out, token, head) + column, running + row * WIDTH + column
+    merged, log_sum = tl.zeros(wanted.shape, tl.float32), tl.full(live.shape, -float("inf"), tl.float32)
+    if source != NOWHERE:
+        merged = tl.load(in_out, wanted).to(tl.float32) if source == IN_OUT else tl.load(in_running, wanted)
+        log_sum = tl.load(lse + row, live, 0.0)
+    for split in tl.range(splits, loop_unroll_factor=4):
+        part_row = (token * splits + split) * HEADS + head
         part_lse = tl.load(part_lses + part_row, live, 0.0)
         part = tl.load(parts + part_row * WIDTH + column, wanted).to(tl.float32)
         old, new, log_sum = softmax.of_pair(log_sum, part_lse)
         merged = merged * old + part * new
     tl.debug_barrier()  # Several warps may each have loaded a copy of the LSE that is overwritten next.
     tl.store(lse + row, log_sum, live)
-    if last:
-        tl.store(ends, narrow(merged, out.base.dtype.element_ty), wanted)
+    if target == IN_OUT:
+        tl.store(in_out, narrow(merged, out.base.dtype.element_ty), wanted)
     else:
-        tl.store(between, merged, wanted)
+        tl.store(in_running, merged, wanted)
 
 
 @triton.jit

@@ -50,21 +50,27 @@ def combine(
     make_indices: tl.constexpr,
     SHARING: tl.constexpr,
 ) -> None:
-    """The grid is workers by as many programs as load two blocks between them.
+    """The grid is workers by some programs: at best as many as load two blocks between them.
 
     Triton and Gluon each bring their own `make_indices(vectors, pieces)`.
     """
     admit_next_kernel()
-    worker, block = (
-        pieces.read_worker(plan, tl.program_id(0)),
-        pieces.read_split_block(plan, tl.program_id(0), total_rows, config.rows),
-    )
+    worker = pieces.read_worker(plan, tl.program_id(0))
+    block = pieces.read_split_block(plan, tl.program_id(0), total_rows, config.rows)
+    if SHARING:
+        rows = pieces.read_sharing(plan, tl.program_id(0)).shared_rows
     for level in tl.static_range(config.levels):
         if (block.pieces > 1 << level) & (block.pieces <= 2 << level):
-            _merge(heads, out, scale, block, make_indices(config.vectors >> level + 1, 2 << level), config.block_rows)
-    if SHARING:
-        VECTORS: tl.constexpr = min(out.width // VECTOR, 32)
-        _merge_shared(plan, heads, total_rows, out, scale, make_indices(VECTORS, 8), config.block_rows)
+            _merge(heads, out, scale, block, make_indices(config.vectors >> level + 1, 2 << level), config, SHARING)
+    if SHARING and rows > 0:
+        # The fewer the shared rows, the more workers have a piece of each. A request's own keys add about two.
+        expected, where = tl.num_programs(0) * config.block_rows // rows + 2, (plan, rows, heads, total_rows)
+        if expected < 8:
+            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 64), 8), config)
+        elif expected < 24:
+            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 32), 16), config)
+        else:
+            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 8), 64), config)
     _clear_padding(heads, total_rows, out, worker, make_indices(out.width // VECTOR, 1))
     # Programs with nothing to do leave early and make room. One stays: this kernel must not end before the last.
     if tl.program_id(0) + tl.program_id(1) == 0:
@@ -73,43 +79,68 @@ def combine(
 
 @triton.jit
 def _merge(
-    heads: tl.tensor, out: Output, scale: tl.tensor, block: SplitBlock, index: Indices, BLOCK_ROWS: tl.constexpr
+    heads: tl.tensor,
+    out: Output,
+    scale: tl.tensor,
+    block: SplitBlock,
+    index: Indices,
+    config: CombineConfig,
+    SHARING: tl.constexpr,
+) -> None:
+    """Under sharing the grid suits a usual request, but the attention kernel takes any."""
+    first, end = (
+        (tl.program_id(1) * (block.pieces - 1) + block.share) * index.vector.shape[0],
+        block.rows * (out.width // VECTOR),
+    )
+    if SHARING:
+        for vector in range(first, end, tl.num_programs(1) * (block.pieces - 1) * index.vector.shape[0]):
+            _merge_vectors(heads, out, scale, block, index, index.vector + vector, config.block_rows)
+    elif first < end:
+        _merge_vectors(heads, out, scale, block, index, index.vector + first, config.block_rows)
+
+
+@triton.jit
+def _merge_vectors(
+    heads: tl.tensor,
+    out: Output,
+    scale: tl.tensor,
+    block: SplitBlock,
+    index: Indices,
+    vector: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
 ) -> None:
     PER_ROW: tl.constexpr = out.width // VECTOR
-    first = (tl.program_id(1) * (block.pieces - 1) + block.share) * index.vector.shape[0]
-    if first < block.rows * PER_ROW:
-        vector = first + index.vector
-        row, start = (vector.to(tl.uint32) // PER_ROW).to(tl.int32), (vector & PER_ROW - 1) * VECTOR
-        partial, live = pieces.nth_partial(block.first_partial, index.piece, BLOCK_ROWS) + row, row < block.rows
-        present, column = live & (index.piece < block.pieces), start[:, :, None] + index.column
-        await_previous_kernel()
-        lses = tl.load(operands.partial_lse(out, partial), present, float("-inf"))
-        parts = tl.load(operands.partial_values(out, partial[:, :, None], column), present[:, :, None], 0.0)
+    row, start = (vector.to(tl.uint32) // PER_ROW).to(tl.int32), (vector & PER_ROW - 1) * VECTOR
+    partial, live = pieces.nth_partial(block.first_partial, index.piece, BLOCK_ROWS) + row, row < block.rows
+    present, column = live & (index.piece < block.pieces), start[:, :, None] + index.column
+    await_previous_kernel()
+    lses = tl.load(operands.partial_lse(out, partial), present, float("-inf"))
+    parts = tl.load(operands.partial_values(out, partial[:, :, None], column), present[:, :, None], 0.0)
 
-        state, weights = softmax.of_partials(lses)
-        weights *= softmax.normaliser(state.row_sum) * scalar(scale)
-        real = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
-        operands.finish_values(out, heads, (block.row + row)[:, :, None], column, real, live[:, :, None])
-        operands.finish_lse(out, block.row + row, softmax.log2_sum(state), live & (start == 0))
+    state, weights = softmax.of_partials(lses)
+    weights *= softmax.normaliser(state.row_sum) * scalar(scale)
+    real = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
+    operands.finish_values(out, heads, (block.row + row)[:, :, None], column, real, live[:, :, None])
+    operands.finish_lse(out, block.row + row, softmax.log2_sum(state), live & (start == 0))
 
 
 @triton.jit
 def _merge_shared(
     plan: tl.tensor,
+    rows: tl.tensor,
     heads: tl.tensor,
     total_rows: tl.tensor,
     out: Output,
     scale: tl.tensor,
     index: Indices,
-    BLOCK_ROWS: tl.constexpr,
+    config: CombineConfig,
 ) -> None:
-    """The programs take turns at strips of the shared rows. Partials go through the softmax as keys would."""
+    """Each program takes a run of strips of the shared `rows`. Partials go through the softmax as keys would."""
+    BLOCK_ROWS: tl.constexpr = config.block_rows
     STRIPS: tl.constexpr = out.width // VECTOR // index.vector.shape[0]
-    program, programs = (
-        tl.program_id(1) * tl.num_programs(0) + tl.program_id(0),
-        tl.num_programs(0) * tl.num_programs(1),
-    )
-    for strip in range(program, pieces.read_sharing(plan, 0).shared_rows * STRIPS, programs):
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    run = tl.cdiv(rows * STRIPS, tl.num_programs(0) * tl.num_programs(1))
+    for strip in range(program * run, tl.minimum(program * run + run, rows * STRIPS)):
         shared = read_shared_row(plan, strip // STRIPS)
         row, count = shared.row + index.vector * 0, shared.own_pieces + shared.group_pieces
         start = (index.vector + strip * index.vector.shape[0]) * VECTOR % out.width

@@ -11,7 +11,7 @@ from mla_core.formats.layouts import Segment
 from mla_core.kernels.common import pieces
 from mla_core.kernels.common.numerics import in_range, narrow, widen, widen_exponents, widen_fp4
 from mla_core.kernels.common.paging import Pool, address, holds_exponents, holds_fp4, locate_key, locate_slot
-from mla_core.kernels.common.pieces import INVALID, TILE, Batch, Piece
+from mla_core.kernels.common.pieces import INVALID, STRIPE, TILE, Batch, Piece
 
 
 class Keys(NamedTuple):
@@ -54,11 +54,24 @@ def is_valid(batch: Batch, piece: Piece, pool: Pool, lane: tl.tensor, ROWS: tl.c
     One look at the piece's part of the table, `lane` entries at a time, keeps this out of the loop over tiles.
     """
     valid = (piece.length != INVALID) & (piece.rows <= ROWS)
-    if not batch.mode.sparse:  # A list may have holes.
-        end = tl.cdiv(tl.minimum(piece.end * TILE, piece.length), pool.page_size)
-        for first in range(piece.begin * TILE // pool.page_size, end, lane.shape[0]):
-            page = tl.load(pieces.pages_of(batch, piece) + first + lane, lane < end - first, 0)
-            valid &= tl.min(in_range(page, batch.capacity).to(tl.int32), 0) == 1
+    if batch.mode.invariant:
+        for tile in range(piece.begin, piece.end, STRIPE):
+            begin = pieces.tile_at(batch, piece, tile)
+            valid = _in_pool(batch, piece, pool, lane, begin, begin + tl.minimum(piece.end - tile, STRIPE), valid)
+    elif not batch.mode.sparse:  # A list may have holes.
+        valid = _in_pool(batch, piece, pool, lane, piece.begin, piece.end, valid)
+    return valid
+
+
+@triton.jit
+def _in_pool(
+    batch: Batch, piece: Piece, pool: Pool, lane: tl.tensor, begin: tl.tensor, end: tl.tensor, valid: tl.tensor
+) -> tl.tensor:
+    """`valid`, unless a page of the tiles from `begin` to `end` is outside the pool."""
+    end = tl.cdiv(tl.minimum(end * TILE, piece.length), pool.page_size)
+    for first in range(begin * TILE // pool.page_size, end, lane.shape[0]):
+        page = tl.load(pieces.pages_of(batch, piece) + first + lane, lane < end - first, 0)
+        valid &= tl.min(in_range(page, batch.capacity).to(tl.int32), 0) == 1
     return valid
 
 

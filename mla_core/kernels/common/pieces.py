@@ -19,6 +19,8 @@ TILE = tl.constexpr(64)
 RECORD = tl.constexpr(16)
 SPLIT_RECORD = tl.constexpr(4)
 INVALID = tl.constexpr(-1)  # The length of a request whose values are out of range. It reads no key, and is NaN.
+# Under batch invariance, the last `STRIPED` fixed splits take turns at `STRIPE` tiles, to a request's end.
+STRIPE, STRIPED = tl.constexpr(24), tl.constexpr(80)
 GROUP_ROW = tl.constexpr(1 << 30)  # Past any query's rows. Those of the groups that share a prefix count from here.
 
 
@@ -55,7 +57,7 @@ class Piece(NamedTuple):
     request: tl.tensor
     row: tl.tensor  # The first, counted through the whole query.
     rows: tl.tensor
-    begin: tl.tensor  # Tiles. There is at least one, even if it holds no key.
+    begin: tl.tensor  # Tiles, for `tile_at`. There is at least one, even if it holds no key.
     end: tl.tensor
     length: tl.tensor  # How many of the request's keys this rank holds, or `INVALID`.
     # Token t of the whole query sees the positions before `causal_offset + t`.
@@ -96,7 +98,7 @@ class Sharing(NamedTuple):
     """What a worker's record adds under `Mode.sharing`."""
 
     turn: tl.tensor  # From this record on, its pieces are those of the second run,
-    jump: tl.tensor  # which lies so much further on.
+    jump: tl.tensor  # which lies so much further on, or back.
     shared_rows: tl.tensor  # Of the whole step.
 
 
@@ -177,6 +179,14 @@ def write_piece(plan: tl.tensor, record: tl.tensor, piece: Piece, live: tl.tenso
 @triton.jit
 def write_fixed_split(plan: tl.tensor, record: tl.tensor, split: FixedSplit, live: tl.tensor) -> None:
     write_record(plan + record * SPLIT_RECORD, split, live)
+
+
+@triton.jit
+def tile_at(batch: Batch, piece: Piece, tile: tl.tensor) -> tl.tensor:
+    """Which of its request's tiles a piece means. After each stripe, a fixed split skips those of the others."""
+    if batch.mode.invariant:
+        tile = ((-piece.begin + tile).to(tl.uint32) // STRIPE).to(tl.int32) * ((STRIPED - 1) * STRIPE) + tile
+    return tile
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from mla_core.kernels.common.pieces import TILE, Batch, Mode, Piece
 
 class PortableDecodeConfig(NamedTuple):
     rows: int
+    few_rows: int  # Pieces of up to so many take cheaper products, among others of `rows`. 0 for none.
     keys: int  # For each step of the loop; divides the plan's tile.
     warps: int
     stages: int
@@ -48,35 +49,43 @@ def _run(batch: Batch, query: Query, pool: Pool, out: Output, config: PortableDe
     worker = pieces.this_worker(batch)
     await_previous_kernel()
     for record in range(worker.first, worker.last):
-        _attend(batch, pieces.read_piece(batch, record), query, pool, out, config)
+        piece = pieces.read_piece(batch, record)
+        if config.few_rows > 0 and piece.rows <= config.few_rows:
+            _attend(batch, piece, query, pool, out, config, config.few_rows)
+        else:
+            _attend(batch, piece, query, pool, out, config, config.rows)
     admit_next_kernel()
 
 
 @triton.jit
-def _attend(batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, config: PortableDecodeConfig) -> None:
+def _attend(
+    batch: Batch, piece: Piece, query: Query, pool: Pool, out: Output, config: PortableDecodeConfig, ROWS: tl.constexpr
+) -> None:
     dtype: tl.constexpr = out.partials.dtype.element_ty
     # A value times a scale of one byte is exact in bfloat16. A float32 scale is kept apart, with its group of columns.
     GROUPS: tl.constexpr = pool.scales.width if pool.scales.width > 0 and pool.scales.element == "float32" else 1
     WIDTH: tl.constexpr = pool.latent.width // GROUPS
-    row, column = tl.arange(0, config.rows), tl.arange(0, WIDTH)[None, :]
+    row, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     latent_rows, rope_rows = operands.query_addresses(query, batch, piece.row + row)
     q_latents: tl.tuple = ()
     sums: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         q_latents = q_latents + (_load(latent_rows + group * WIDTH + column, (row < piece.rows)[:, None], dtype),)
-        sums = sums + (tl.zeros([config.rows, WIDTH], tl.float32),)
+        sums = sums + (tl.zeros([ROWS, WIDTH], tl.float32),)
     if pool.rope.width > 0:
         q_rope = _load(rope_rows + tl.arange(0, pool.rope.width)[None, :], (row < piece.rows)[:, None], dtype)
     mask, scale = masks.row_mask(batch, piece, row), operands.score_scale(query, pool.scale)
 
-    valid = is_valid(batch, piece, pool, tl.arange(0, 1024), config.rows)
-    operands.void_rows_past(out, batch, piece, tl.arange(0, out.width), config.rows)
-    state = softmax.begin(tl.zeros([config.rows], tl.float32), valid)
-    for start in range(piece.begin * TILE, tl.minimum(piece.end * TILE, piece.length), config.keys):
-        key = tl.arange(0, config.keys)
+    valid = is_valid(batch, piece, pool, tl.arange(0, 1024), ROWS)
+    operands.void_rows_past(out, batch, piece, tl.arange(0, out.width), ROWS)
+    state = softmax.begin(tl.zeros([ROWS], tl.float32), valid)
+    for count in range(piece.begin * TILE, tl.minimum(piece.end * TILE, piece.length), config.keys):
+        key, start = tl.arange(0, config.keys), count
+        if batch.mode.invariant:
+            start = (pieces.tile_at(batch, piece, count // TILE) - count // TILE) * TILE + count
         run = find_keys(batch, piece, pool, start, key[:, None])
         latents, scales = _load_latents(pool, run, GROUPS, dtype)
-        scores = tl.zeros([config.rows, config.keys], tl.float32)
+        scores = tl.zeros([ROWS, config.keys], tl.float32)
         if pool.rope.width > 0:
             scores = dot(q_rope, load_keys(pool, pool.rope, run.page, run.token, run.live, dtype).T, scores)
         scores = _add_scores(scores, q_latents, latents, scales)

@@ -5,6 +5,8 @@ one of them reads a tile from memory and the others find it in L2. A team's wort
 
 All bands are laid end to end on a line, each as its tiles and then a gap that stands for the cost of starting a
 piece. Team t takes the t-th equal range of that line. Each program finds the range of one worker by itself.
+
+Under a causal mask, the earlier bands of a long query leave out the tiles that none of their rows sees.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
 from mla_core.kernels.common.pieces import Mode, Piece, SplitBlock, Worker
 from mla_core.kernels.plan.requests import CHUNK, Request, Requests, count_ordered, live_rows, read
 
-MAX_TEAM = tl.constexpr(4)
+MAX_TEAM = tl.constexpr(8)
 
 
 class PlanConfig(NamedTuple):
@@ -28,6 +30,8 @@ class PlanConfig(NamedTuple):
     workers: int
     block_rows: int
     start_cost: int  # In tiles.
+    group_cost: float  # Of a tile for a block that requests share, in tiles for one of them.
+    row_cost: float  # Of the partials of a row that shares, likewise.
 
 
 class WorkerRange(NamedTuple):
@@ -39,6 +43,14 @@ class WorkerRange(NamedTuple):
     length: tl.tensor
 
 
+class Bands(NamedTuple):
+    """A request's bands, or those of a vector of requests."""
+
+    count: tl.tensor
+    extent: tl.tensor  # The last one's tiles, and the gap.
+    run: tl.tensor  # Going back from the last but one, every so many bands are a tile shorter.
+
+
 class Cut(NamedTuple):
     """A piece, and where it lies on the line."""
 
@@ -46,6 +58,11 @@ class Cut(NamedTuple):
     own: WorkerRange
     position: tl.tensor  # Of its band.
     tiles: tl.tensor
+
+
+def line_records(config: PlanConfig, rows: int, requests: int) -> int:
+    """One for each split of a block, and for each block once its band is filled up."""
+    return config.workers + rows // config.block_rows + MAX_TEAM.value * requests
 
 
 @triton.jit(do_not_specialize=Requests._fields)
@@ -89,29 +106,28 @@ def deal_line(
     `requests` is any tuple with a `size`. `read` and `write` are as `requests.read` and `write_cut`.
     """
     worker = tl.program_id(0)
-    team_size, line, bands, longest = _form_teams(requests, mode, config, read)
+    team_size, line, total, longest = _form_teams(requests, mode, config, read)
     teams = config.workers // team_size
-    own = WorkerRange(worker // team_size, worker % team_size, team_size, _share(line, teams, bands, longest, config))
+    own = WorkerRange(worker // team_size, worker % team_size, team_size, _share(line, teams, total, longest, config))
     begin = own.team * own.length
     end = tl.where(begin < line, tl.minimum(begin + own.length, line), 0)
-    index, position, bands_before = _seek(requests, mode, config, read, team_size, begin)
+    index, position, band, bands_before = _seek(requests, mode, config, read, team_size, begin)
 
     # Neighbouring teams have at most one band in common, so these ranges of records never overlap.
-    first = first_record + own.member * (bands + teams) + bands_before + own.team
+    first = first_record + own.member * (total + teams) + bands_before + own.team
     last = first
     pieces.write_split_block(plan, worker, SplitBlock(0, 0, 0, 0, 0))
     while position < end:
         request = read(requests, mode, index)
-        extent = request.tiles + config.start_cost
-        count = _bands(request, config, team_size)
-        reached = tl.minimum(tl.cdiv(end - position, extent), count).to(tl.int32)
-        for band in range((tl.maximum(begin - position, 0) // extent).to(tl.int32), reached):
-            cut = _cut(config, own, index, request, band, position + band * extent.to(tl.int64))
+        bands = _bands(request, config, team_size)
+        while (band < bands.count) & (position < end):
+            extent = (_start(bands, band + 1) - _start(bands, band)).to(tl.int32)
+            cut = _cut(config, own, index, request, band, position, extent - config.start_cost)
             if (cut.piece.begin < cut.piece.end) & (cut.piece.rows > 0):
                 write(requests, config, plan, last, cut)
                 last += 1
-        position += count * extent.to(tl.int64)
-        index += 1
+            band, position = band + 1, position + extent
+        index, band = index + 1, band * 0
     return first, last
 
 
@@ -134,18 +150,24 @@ def split_block(cut: Cut, config: PlanConfig) -> SplitBlock:
 
 @triton.jit
 def _cut(
-    config: PlanConfig, own: WorkerRange, index: tl.tensor, request: Request, band: tl.tensor, position: tl.tensor
+    config: PlanConfig,
+    own: WorkerRange,
+    index: tl.tensor,
+    request: Request,
+    band: tl.tensor,
+    position: tl.tensor,
+    tiles: tl.tensor,
 ) -> Cut:
     """This worker's piece of the band at `position`. It may have no rows, or no tiles."""
     offset = own.team * own.length - position
     begin = tl.maximum(offset, 0).to(tl.int32)
-    end = tl.minimum(offset + own.length, request.tiles).to(tl.int32)
+    end = tl.minimum(offset + own.length, tiles).to(tl.int32)
     skipped = (band * own.team_size + own.member) * config.block_rows
     row, rows = request.row + skipped, tl.minimum(request.rows - skipped, config.block_rows)
     partial = pieces.partial_of(_first_lane(own, config) + own.team, begin == 0, config.block_rows)
-    partial = tl.where(end - begin == request.tiles, -1, partial)
+    partial = tl.where(end - begin == tiles, -1, partial)
     piece = Piece(index, row, rows, begin, end, request.length, request.causal_offset, partial)
-    return Cut(piece, own, position, request.tiles)
+    return Cut(piece, own, position, tiles)
 
 
 @triton.jit
@@ -156,21 +178,22 @@ def _first_lane(own: WorkerRange, config: PlanConfig) -> tl.tensor:
 @triton.jit
 def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr) -> tl.tuple:
     """The team size that finishes first, the length of its line, its number of bands, and the longest one's tiles."""
-    sizes = 1 + tl.arange(0, MAX_TEAM)
-    lines, bands = tl.zeros([MAX_TEAM], tl.int64), tl.zeros([MAX_TEAM], tl.int32)
+    # A list has only one token's rows, and every layer waits for its plan.
+    sizes = 1 + tl.arange(0, MAX_TEAM // 2 if mode.sparse else MAX_TEAM)
+    lines, counts = tl.zeros(sizes.shape, tl.int64), tl.zeros(sizes.shape, tl.int32)
     longest = tl.zeros([], tl.int32)
     for chunk in range(0, requests.size, CHUNK):
         request = read(requests, mode, chunk + tl.arange(0, CHUNK)[None, :])
         longest = tl.maximum(longest, tl.max(tl.where(request.rows > 0, request.tiles, 0)))
-        count = _bands(request, config, sizes[:, None])
-        lines += tl.sum(count.to(tl.int64) * (request.tiles + config.start_cost), 1)
-        bands += tl.sum(count, 1)
+        bands = _bands(request, config, sizes[:, None])
+        lines += tl.sum(_start(bands, bands.count), 1)
+        counts += tl.sum(bands.count, 1)
     # A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
     pace = tl.where(sizes == 1, 1.5, 1.0 + 0.1 / sizes)
     teams = tl.full([], config.workers, tl.int32) // sizes
     best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(teams, 1e-9), 0)
     line = tl.sum(tl.where(best, lines, 0)) - config.start_cost  # The last gap starts nothing.
-    return tl.sum(tl.where(best, sizes, 0)), line, tl.sum(tl.where(best, bands, 0)), longest
+    return tl.sum(tl.where(best, sizes, 0)), line, tl.sum(tl.where(best, counts, 0)), longest
 
 
 @triton.jit
@@ -186,23 +209,43 @@ def _share(line: tl.tensor, teams: tl.tensor, bands: tl.tensor, longest: tl.tens
 @triton.jit
 def _seek(
     requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr, team_size: tl.tensor, target: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The request that holds `target`, where on the line it begins, and how many bands end by `target`."""
-    index, bands = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The band that holds `target`: its request, its place on the line, and its number in the request and overall."""
+    index, count = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     position, passed = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for chunk in range(0, requests.size, CHUNK):
-        request = read(requests, mode, chunk + tl.arange(0, CHUNK))
-        count = _bands(request, config, team_size)
-        cost = count.to(tl.int64) * (request.tiles + config.start_cost)
+        some = _bands(read(requests, mode, chunk + tl.arange(0, CHUNK)), config, team_size)
+        cost = _start(some, some.count)
         behind = passed + tl.cumsum(cost) <= target
         index += tl.sum(behind.to(tl.int32))
         position += tl.sum(tl.where(behind, cost, 0))
-        bands += tl.sum(tl.where(behind, count, 0))
+        count += tl.sum(tl.where(behind, some.count, 0))
         passed += tl.sum(cost)
-    extent = read(requests, mode, index).tiles + config.start_cost
-    return index, position, bands + ((target - position) // extent).to(tl.int32)
+    bands = _bands(read(requests, mode, index), config, team_size)
+    band, beyond = index * 0, bands.count
+    while band + 1 < beyond:
+        middle = (band + beyond) // 2
+        is_behind = position + _start(bands, middle) <= target
+        band, beyond = tl.where(is_behind, middle, band), tl.where(is_behind, beyond, middle)
+    return index, position + _start(bands, band), band, count + band
 
 
 @triton.jit
-def _bands(request: Request, config: PlanConfig, team_size: tl.tensor) -> tl.tensor:
-    return tl.cdiv(tl.cdiv(request.rows, config.block_rows), team_size)
+def _bands(request: Request, config: PlanConfig, team_size: tl.tensor) -> Bands:
+    rows = team_size * config.block_rows
+    run = tl.where(request.stair > 0, tl.cdiv(request.stair, rows), 1 << 30)
+    return Bands(tl.cdiv(request.rows, rows), request.tiles + config.start_cost, run)
+
+
+@triton.jit
+def _start(bands: Bands, band: tl.tensor) -> tl.tensor:
+    """How far along the line a band is from its request's first."""
+    return band.to(tl.int64) * bands.extent - _left_out(bands, bands.count) + _left_out(bands, bands.count - band)
+
+
+@triton.jit
+def _left_out(bands: Bands, last: tl.tensor) -> tl.tensor:
+    """The tiles that a request's `last` bands leave out. The very last may have one row, and so counts for none."""
+    whole = tl.maximum(last - 1, 0)
+    runs = whole // bands.run
+    return runs.to(tl.int64) * (2 * whole - (runs + 1) * bands.run.to(tl.int64)) >> 1

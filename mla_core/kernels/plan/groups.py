@@ -165,9 +165,11 @@ def list_groups(size: tl.tensor, max_rows: tl.tensor, groups: Groups, config: Pl
 
 @triton.jit
 def _saving(tiles: tl.tensor, members: tl.tensor, rows: tl.tensor, config: PlanConfig) -> tl.tensor:
-    """In tiles read by a lone worker. Blocks that a team takes together cost less, and a member's partials cost one."""
+    """In tiles of one request."""
     blocks = tl.cdiv(rows, config.block_rows)
-    return tiles * (members - tl.maximum(0.7 * blocks, 1.0)) - blocks * config.start_cost - members
+    return (
+        tiles * (members - blocks * config.group_cost) - blocks * config.start_cost - members - rows * config.row_cost
+    )
 
 
 @triton.jit

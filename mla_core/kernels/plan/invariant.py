@@ -1,6 +1,6 @@
 """The batch-invariant plan: every request is split at the same key positions, whatever its length and its neighbours.
 
-The run of tiles between two such positions is a *fixed split*. Each one of each block is a piece and leaves a partial,
+The tiles between two such positions are a *fixed split*. Each one of each block is a piece and leaves a partial,
 so a row is summed in the same order in any batch. Splits in which it sees no key add exact zeros.
 
 Partials need room for each row, so a step's tokens go in *waves*, each with a plan and launches of its own. A wave's
@@ -18,14 +18,14 @@ import triton.language as tl
 
 from mla_core.kernels.common import masks, pieces
 from mla_core.kernels.common.pdl import publish
-from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, TILE, FixedSplit, Mode, Piece, Worker
+from mla_core.kernels.common.pieces import RECORD, SPLIT_RECORD, STRIPE, STRIPED, TILE, FixedSplit, Mode, Piece, Worker
 from mla_core.kernels.plan.balanced import PlanConfig
 from mla_core.kernels.plan.requests import CHUNK, TREE, Request, Requests, count_ordered, live_rows, read, tiles_of
 
-# So many splits of so many tiles: up to 3k keys, 33k, 129k, 257k and 1M. Narrow splits spread one request over the GPU,
-# and wide ones spare a large batch partials. The last split takes all that is left.
-COUNTS = tl.constexpr((8, 40, 64, 8, 7, 1))
-WIDTHS = tl.constexpr((6, 12, 24, 256, 2048, 1 << 24))
+# So many splits of so many tiles: up to 3k keys, 33k and 153k. Narrow splits spread one request over the GPU, and wide
+# ones spare a large batch partials. Beyond that the last level begins again, so its splits grow alike.
+COUNTS = tl.constexpr((8, 40, STRIPED.value))
+WIDTHS = tl.constexpr((6, 12, STRIPE.value))
 LEVELS, MAX_SPLITS = tl.constexpr(len(COUNTS.value)), tl.constexpr(sum(COUNTS.value))
 _ENDS = list(itertools.accumulate(w for n, w in zip(COUNTS.value, WIDTHS.value, strict=True) for _ in range(n)))
 
@@ -39,7 +39,7 @@ class Waves(NamedTuple):
 
 def splits_within(length: int) -> int:
     """How many splits a request of up to `length` keys can have."""
-    return 1 + bisect.bisect_left(_ENDS, length / TILE.value)
+    return 1 + bisect.bisect_left(_ENDS[:-1], length / TILE.value)
 
 
 @triton.jit(do_not_specialize=Requests._fields + Waves._fields)
@@ -86,10 +86,7 @@ def plan_invariant(
                 whole = Piece(index, row, rows, 0, request.tiles, request.length, request.causal_offset, -1)
                 pieces.write_piece(plan, record + block, whole, block < count)
             round_, place = (piece + block) // config.workers, (piece + block) % config.workers
-            end, partial = (
-                tl.minimum(_first_tile(split + 1), request.tiles),
-                (split - tl.program_id(0)) * tokens * heads + row,
-            )
+            end, partial = _end(split, request.tiles), (split - tl.program_id(0)) * tokens * heads + row
             target = first + _worker(place, round_, config) * rounds + round_
             pieces.write_fixed_split(
                 plan, target, FixedSplit(record + block, _first_tile(split), end, partial), block < reached
@@ -143,7 +140,7 @@ def _read_wave(requests: Requests, mode: Mode, waves: Waves, index: tl.tensor) -
     end = tl.minimum(request.row + request.rows, (tl.program_id(0) + 1) * wave_rows)
     seen = masks.visible_here(request.length, request.causal_offset, end // requests.heads - 1, mode)
     tiles = tl.where(requests.rule == TREE, request.tiles, tiles_of(seen))
-    return Request(row, tl.maximum(end - row, 0), request.length, request.causal_offset, tiles)
+    return Request(row, tl.maximum(end - row, 0), request.length, request.causal_offset, tiles, 0)
 
 
 @triton.jit
@@ -154,6 +151,14 @@ def _first_tile(split: tl.tensor) -> tl.tensor:
         tile += tl.minimum(tl.maximum(split, 0), COUNTS[level]) * WIDTHS[level]
         split -= COUNTS[level]
     return tile
+
+
+@triton.jit
+def _end(split: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """Where a split of a request's `tiles` ends, if its stripes are counted as one run."""
+    first = _first_tile(split)
+    laps = tl.where(split >= MAX_SPLITS - STRIPED, (tiles - first) // (STRIPED * STRIPE), 0)
+    return tl.minimum(_first_tile(split + 1), tiles - laps * (STRIPED * STRIPE)) + laps * STRIPE
 
 
 @triton.jit

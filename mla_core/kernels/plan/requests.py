@@ -43,6 +43,7 @@ class Request(NamedTuple):
     length: tl.tensor
     causal_offset: tl.tensor
     tiles: tl.tensor
+    stair: tl.tensor  # Under a causal mask, rows see a tile fewer for each so many that follow them. Else 0.
 
 
 @triton.jit
@@ -78,7 +79,11 @@ def read(requests: Requests, mode: Mode, index: tl.tensor) -> Request:
         valid & (length <= requests.max_length) & (end - begin <= requests.max_query_len), length, INVALID
     )
     offset = reach - tl.where(requests.rule == CAUSAL, end - 1, tl.where(requests.rule == TREE, end - begin, 0))
-    return Request(begin * requests.heads, (end - begin) * requests.heads, length, offset, tiles_of(length))
+    stair: tl.tensor = 0
+    if mode.world == 1 and not mode.sparse:
+        is_stepped = (requests.rule == CAUSAL) & (end - begin > TILE) & (end - begin <= length)
+        stair = tl.where(is_stepped, requests.heads * TILE, 0)
+    return Request(begin * requests.heads, (end - begin) * requests.heads, length, offset, tiles_of(length), stair)
 
 
 @triton.jit

@@ -2,7 +2,8 @@
 
 It has two lines, each dealt as in `balanced`: the groups over their prefixes, and the requests over the rest of their
 keys. The first is bound by arithmetic and wants teams, and the second by memory. Each worker gets an equal range of
-both, so the step is balanced whatever their relative cost.
+both, so the step is balanced whatever their relative cost. Half of the workers begin with each line, so that the tensor
+cores and the memory are busy at the same time.
 
 Partials, in blocks: two for each worker and line; then, for the blocks that are in one piece, a row for each shared row
 and line.
@@ -68,9 +69,11 @@ def plan_sharing(
     sharers = tl.where(count > 0, sharers, 0)
     of_groups, of_requests = Line(count, requests, groups, room, sharers), Line(size, requests, groups, room, sharers)
     first, turn = deal_line(of_groups, mode, config, plan, group_records, _read_group, _write_group)
-    own_first, own_last = deal_line(of_requests, mode, config, plan, own_records, _read_own, _write_own)
-    pieces.write_worker(plan, tl.program_id(0), Worker(first, turn + own_last - own_first, *live_rows(requests)))
-    pieces.write_sharing(plan, tl.program_id(0), Sharing(turn, own_first - turn, tl.load(groups.totals + 1)))
+    second, last = deal_line(of_requests, mode, config, plan, own_records, _read_own, _write_own)
+    if tl.program_id(0) >= config.workers // 2:
+        first, turn, second, last = second, last, first, turn
+    pieces.write_worker(plan, tl.program_id(0), Worker(first, turn + last - second, *live_rows(requests)))
+    pieces.write_sharing(plan, tl.program_id(0), Sharing(turn, second - turn, tl.load(groups.totals + 1)))
     publish()
 
 
@@ -81,13 +84,13 @@ def _read_group(line: Line, mode: Mode, index: tl.tensor) -> Request:
     first = tl.load(groups.listed + index, exists, 0)
     row, rows = tl.load(groups.place + first, exists, 0) + GROUP_ROW, tl.load(groups.group_rows + first, exists, 0)
     tiles = tl.load(groups.tiles + first, exists, 1)
-    return Request(row, rows, tiles * TILE, tiles * TILE, tiles)
+    return Request(row, rows, tiles * TILE, tiles * TILE, tiles, 0)
 
 
 @triton.jit
 def _read_own(line: Line, mode: Mode, index: tl.tensor) -> Request:
-    row, rows, length, causal_offset, tiles = read(line.requests, mode, index)
-    return Request(row, rows, length, causal_offset, tiles - _membership(line, index)[1])
+    row, rows, length, causal_offset, tiles, stair = read(line.requests, mode, index)
+    return Request(row, rows, length, causal_offset, tiles - _membership(line, index)[1], stair)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ def plan_whole(
         nth = start + tl.arange(0, CHUNK)
         block = nth * config.workers + worker
         token, skipped = block // per_token, block % per_token * config.block_rows
-        row, rows, length, causal_offset, tiles = read(requests, mode, token)
+        row, rows, length, causal_offset, tiles, _ = read(requests, mode, token)
         rows = tl.minimum(rows - skipped, config.block_rows)
         piece = Piece(token, row + skipped, rows, 0, tiles, length, causal_offset, -1)
         pieces.write_piece(plan, first + nth, piece, nth < count)

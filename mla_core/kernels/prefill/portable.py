@@ -37,11 +37,12 @@ def portable_prefill(
     records: tl.tensor,
     runs: tl.tensor,
     heads: tl.tensor,
+    splits: tl.tensor,
     causal: tl.tensor,
     cached_keys: tl.tensor,
     config: PortablePrefillConfig,
 ) -> None:
-    batch = PrefillBatch(records, runs, heads, causal, cached_keys)
+    batch = PrefillBatch(records, runs, heads, splits, causal, cached_keys)
     if tl.program_id(0) >= schedule.count_tickets(batch):
         return
     tile = schedule.find_tile(batch, tl.program_id(0), config.rows)
@@ -66,7 +67,8 @@ def portable_prefill(
         acc = dot(narrow(probs, values.dtype), values, acc * decay[:, None])
 
     output = narrow(acc * softmax.normaliser(state.row_sum)[:, None], out.base.dtype.element_ty)
-    tl.store(row_start(out, token, tile.head)[:, None] + tl.arange(0, WIDTH)[None, :], output, live & wanted)
+    target = row_start(out, token, schedule.out_head(batch, tile))[:, None]
+    tl.store(target + tl.arange(0, WIDTH)[None, :], output, live & wanted)
     schedule.store_lse(lse, batch, tile, row, state)
 
 

@@ -2,6 +2,9 @@
 
 Tiles of queries and of keys are counted back from the end of their request. The causal diagonal then always
 falls on a tile's corner, and the tile that is not full is the first, which has the least to do.
+
+Where the tiles are too few for the GPU, each one's keys are cut into *splits*, also from the end. To the kernels'
+output, the splits are more heads.
 """
 
 from __future__ import annotations
@@ -27,6 +30,7 @@ class PrefillBatch(NamedTuple):
     records: tl.tensor  # The schedule, in int32: the header, then each `Run`.
     runs: tl.tensor
     heads: tl.tensor
+    splits: tl.tensor
     causal: tl.tensor  # 1 or 0
     cached_keys: tl.tensor  # How many keys and values, over all heads, the L2 cache can keep.
 
@@ -42,13 +46,14 @@ class Run(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    """A program's unit of work: some of a run's tokens, for one head."""
+    """A program's unit of work: some of a run's tokens, for one head and one split."""
 
     head: tl.tensor
     query_start: tl.tensor  # The run's first query token.
     first_row: tl.tensor  # Counted from `query_start`. Negative rows do not exist.
     key_start: tl.tensor
     keys: tl.tensor  # How many keys the tile's last row sees.
+    split: tl.tensor  # Only split 0 has the diagonal.
 
 
 RUN_FIELDS = tl.constexpr(len(Run._fields))
@@ -59,7 +64,7 @@ def schedule_size(requests: int) -> int:
 
 
 def most_tickets(requests: int, tokens: int, heads: int, rows: int) -> int:
-    """A bound that needs no lengths."""
+    """A bound that needs no lengths. Each split counts as a head, as in `plan_tiles`."""
     return (tokens // rows + min(requests + 2, tokens)) * heads
 
 
@@ -113,6 +118,7 @@ def find_tile(batch: PrefillBatch, ticket: tl.tensor, ROWS: tl.constexpr) -> Que
     tile to the shortest, so that the last to start are quickly done.
     """
     runs, found, beyond = batch.records + HEADER, 0, batch.runs
+    ticket, split = ticket // batch.splits, ticket % batch.splits
     while found + 1 < beyond:
         middle = (found + beyond) // 2
         if tl.load(runs + middle * RUN_FIELDS) * batch.heads <= ticket:
@@ -128,7 +134,10 @@ def find_tile(batch: PrefillBatch, ticket: tl.tensor, ROWS: tl.constexpr) -> Que
     group = tl.minimum(group, batch.heads - first_head)
     later_rows = index // group * ROWS
     keys = tl.maximum(run.keys - later_rows * batch.causal, 0)
-    return QueryTile(first_head + index % group, run.query_start, run.queries - later_rows - ROWS, run.key_start, keys)
+    width = tl.cdiv(keys, batch.splits * ROWS) * ROWS
+    end = tl.maximum(keys - split * width, 0)
+    begin, rows = tl.maximum(end - width, 0), (run.query_start, run.queries - later_rows - ROWS)
+    return QueryTile(first_head + index % group, *rows, run.key_start + begin, end - begin, split)
 
 
 @triton.jit
@@ -140,7 +149,12 @@ def first_key(tile: QueryTile, KEYS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def diagonal(batch: PrefillBatch, tile: QueryTile, ROWS: tl.constexpr) -> tl.tensor:
     """Every row sees the keys before this one."""
-    return tile.keys - ROWS * batch.causal
+    return tile.keys - tl.where(tile.split == 0, ROWS * batch.causal, 0)
+
+
+@triton.jit
+def out_head(batch: PrefillBatch, tile: QueryTile) -> tl.tensor:
+    return tile.split * batch.heads + tile.head
 
 
 @triton.jit
@@ -152,4 +166,6 @@ def visible_keys(batch: PrefillBatch, tile: QueryTile, row: tl.tensor, ROWS: tl.
 def store_lse(lse: tl.tensor, batch: PrefillBatch, tile: QueryTile, row: tl.tensor, state: Softmax) -> None:
     row += tile.first_row
     token = (tile.query_start + row).to(tl.int64)
-    tl.store(lse + token * batch.heads + tile.head, softmax.log2_sum(state) * LN_2, row >= 0)
+    tl.store(
+        lse + token * (batch.splits * batch.heads) + out_head(batch, tile), softmax.log2_sum(state) * LN_2, row >= 0
+    )

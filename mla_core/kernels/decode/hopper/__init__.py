@@ -1,1 +1,1 @@
-"""Absorbed attention over a 512 + 64 cache. `kernel.py` has the overview."""
+"""Absorbed attention on Hopper. `kernel.py` has the overview."""

@@ -43,17 +43,14 @@ def copy_tile(
     # A zero that the compiler cannot see keeps the loop over strips rolled. Up to 36 copies in a row would spill.
     zero = tile >> 31 if config.box == 16 else 0
     turn = await_turn(tiles, step, config)
-
-    ring.wait_free(tiles.left.emptied, turn)
-    filled = tiles.left.filled.index(turn.stage)
-    mbarrier.expect(filled, HALF * BYTES)
-    _copy_boxes(descriptors.latent, boxes, 0, zero, filled, tiles.left.latents.index(turn.stage))
-
-    ring.wait_free(tiles.right.emptied, turn)
-    filled = tiles.right.filled.index(turn.stage)
-    mbarrier.expect(filled, (HALF + ROPE) * BYTES)
-    _copy_boxes(descriptors.latent, boxes, HALF, zero, filled, tiles.right.latents.index(turn.stage))
-    _copy_boxes(descriptors.rope, boxes, 0, 0, filled, tiles.ropes.index(turn.stage))
+    for side in gl.static_range(config.halves):
+        half = tiles.halves[side]
+        ring.wait_free(half.emptied, turn)
+        filled = half.filled.index(turn.stage)
+        mbarrier.expect(filled, (HALF + ROPE * (config.rope and side == config.halves - 1)) * BYTES)
+        _copy_boxes(descriptors.latent, boxes, HALF * side, zero, filled, half.latents.index(turn.stage))
+    if config.rope:
+        _copy_boxes(descriptors.rope, boxes, 0, 0, filled, tiles.ropes.index(turn.stage))
 
 
 @gluon.jit
@@ -68,7 +65,7 @@ def prefetch_first_tile(batch: Batch, piece: Piece, pool: Pool) -> None:
     page, token, live = find_in_pages(batch, piece, pool, start)
     keys = gl.where(live, gl.minimum(piece.length - start, QUARTER), 0)
     _prefetch(address(pool, pool.latent, page, token, 0), keys * pool.latent.token_stride)
-    if pool.latent.token_stride == pool.latent.width:  # The rope parts are not between the latents.
+    if pool.rope.width > 0 and pool.latent.token_stride == pool.latent.width:  # They are not between the latents.
         _prefetch(address(pool, pool.rope, page, token, 0), keys * pool.rope.token_stride)
 
 

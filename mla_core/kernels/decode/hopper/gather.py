@@ -29,16 +29,16 @@ def gather_tile(
     keys = _find(batch, piece, pool, start, ALONG_ROWS if pool.latent.chunk_stride == CHUNK else ACROSS_KEYS)
     paired = _find(batch, piece, pool, start, TWO_TO_A_KEY)
     turn = await_turn(tiles, step, config)
-    for side in gl.static_range(2):
-        half = tiles[side]
+    for side in gl.static_range(config.halves):
+        half = tiles.halves[side]
         ring.wait_free(half.emptied, turn)
         if config.packed:
             packed.gather_half(pool, keys, paired, tiles, turn, side)
         else:
             _gather(pool, pool.latent, keys, HALF * side, half.latents.index(turn.stage))
-            if side == 1:
+            if config.rope and side == config.halves - 1:
                 _gather(pool, pool.rope, keys, 0, tiles.ropes.index(turn.stage))
-        if batch.mode.sparse and side == 1:
+        if batch.mode.sparse and side == config.halves - 1:
             ring.as_columns(tiles.validity).index(turn.stage).store(masks.validity(paired.live).broadcast_to(TILE, 2))
             sync_partition()
         if config.box == 0:
@@ -47,8 +47,8 @@ def gather_tile(
         async_copy.commit_group()
         async_copy.wait_group(0)
         fence_async_shared()
-        ring.signal(tiles.left.filled, turn)
-        ring.signal(tiles.right.filled, turn)
+        for side in gl.static_range(config.halves):
+            ring.signal(tiles.halves[side].filled, turn)
 
 
 @gluon.jit

@@ -2,7 +2,8 @@
 
     loader  --tiles-->  scorer  --probabilities-->  values (left half), values (right half)  --free stages-->  loader
 
-The sums of 64 rows fill half of an SM's registers, which is why two warpgroups hold them and a third scores.
+The sums of 64 rows fill half of an SM's registers, which is why two warpgroups hold them and a third scores. A latent
+of 256 is a single half, and leaves one of the two idle.
 
 Registers are so short that nothing may be hoisted out of a partition's loop over pieces, hence `disable_licm`. The
 loader is the default partition, because what LLVM still hoists to the entry stays alive through all the others.
@@ -65,8 +66,8 @@ def _run(
         [
             (load_tiles, (batch, pool, descriptors, tiles, config)),
             (score_tiles, (batch, query, pool, out, q, tiles, probs, config)),
-            (sum_values, (batch, query, out, pool.scale, q, tiles.left, probs, config, LEFT)),
-            (sum_values, (batch, query, out, pool.scale, q, tiles.right, probs, config, RIGHT)),
+            (sum_values, (batch, query, out, pool.scale, q, tiles.halves[0], probs, config, LEFT)),
+            (sum_values, (batch, query, out, pool.scale, q, tiles.halves[config.halves - 1], probs, config, RIGHT)),
         ],
         [4, 4, 4],
         [512 - 2 * VALUES - config.loader_registers, VALUES, VALUES],

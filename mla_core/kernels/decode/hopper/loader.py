@@ -27,11 +27,13 @@ def load_tiles(
         if config.box > 0:
             if step == 0:
                 boxes.prefetch_first_tile(batch, piece, pool)
-            rest = gl.maximum(gl.minimum(piece.end, piece.length // TILE), rest)
+            rest = piece.end - (pieces.tile_at(batch, piece, piece.end - 1) >= piece.length // TILE).to(gl.int32)
             for tile in tl.range(piece.begin, rest, disable_licm=True):
-                boxes.copy_tile(batch, piece, pool, tile, descriptors, tiles, step, config)
+                boxes.copy_tile(
+                    batch, piece, pool, pieces.tile_at(batch, piece, tile), descriptors, tiles, step, config
+                )
                 step += 1
         # Only the packed format has so few addresses that keeping them takes fewer registers than finding them.
         for tile in tl.range(rest, piece.end, disable_licm=not config.packed):
-            gather.gather_tile(batch, piece, pool, tile * TILE, tiles, step, config)
+            gather.gather_tile(batch, piece, pool, pieces.tile_at(batch, piece, tile) * TILE, tiles, step, config)
             step += 1

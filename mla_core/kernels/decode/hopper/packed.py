@@ -37,10 +37,10 @@ def gather_half(pool: Pool, keys: Keys, paired: Keys, tiles: Tiles, turn: Turn, 
 
     `paired` are the same keys with two threads to each, one for each of the half's scales.
     """
-    half, start = tiles[SIDE], address(pool, pool.latent, keys.page, keys.token, 0)
+    half, start = tiles.halves[SIDE], address(pool, pool.latent, keys.page, keys.token, 0)
     STAGES: gl.constexpr = half.latents.shape[0]
     _copy(half.latents.index(turn.stage), start, HALF * SIDE, keys.live)
-    if SIDE == 1:
+    if SIDE == 1 and pool.rope.width > 0:
         ropes = reinterpret(tiles.ropes, half.latents.dtype, [STAGES, TILE, 2 * ROPE], half.latents.layout)
         _copy(ropes.index(turn.stage), start, 2 * pool.rope.start, keys.live)
 

@@ -9,21 +9,22 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from mla_core.kernels.common.operands import Query, query_addresses, score_scale
 from mla_core.kernels.common.pdl import await_previous_kernel
 from mla_core.kernels.common.pieces import Batch, Piece
-from mla_core.kernels.decode.hopper.shared import HALF, ROPE, ROWS, WHOLE_ROWS, QueryTiles
+from mla_core.kernels.decode.hopper.shared import HALF, ROPE, ROWS, WHOLE_ROWS, HopperDecodeConfig, QueryTiles
 from mla_core.kernels.sm90.compat import copy_async, sync_partition
 
 
 @gluon.jit
-def start_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles) -> None:
+def start_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles, config: HopperDecodeConfig) -> None:
     """For a query of the cache's dtype. Rows past the piece's become zeros. `await_query` ends it."""
-    CHUNK: gl.constexpr = 128 // target.left.dtype.primitive_bitwidth
+    CHUNK: gl.constexpr = 128 // target.halves[0].dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [CHUNK // 2, 64 // CHUNK], [4, 1], [1, 0])
-    POINTER: gl.constexpr = gl.pointer_type(target.left.dtype)
+    POINTER: gl.constexpr = gl.pointer_type(target.halves[0].dtype)
     left, rope, live = _addresses(batch, piece, query, 0, ROWS, LAYOUT)
     await_previous_kernel()
-    copy_async(target.left.index(0), left.to(POINTER), live)
-    copy_async(target.right.index(0), (left + HALF).to(POINTER), live)
-    copy_async(target.rope.index(0), rope.to(POINTER), live)
+    for side in gl.static_range(config.halves):
+        copy_async(target.halves[side].index(0), (left + HALF * side).to(POINTER), live)
+    if config.rope:
+        copy_async(target.rope.index(0), rope.to(POINTER), live)
     async_copy.commit_group()
 
 
@@ -41,6 +42,7 @@ def convert_query(
     query: Query,
     cache_scale: gl.tensor,
     target: QueryTiles,
+    config: HopperDecodeConfig,
     FIRST: gl.constexpr,
     COUNT: gl.constexpr,
 ) -> None:
@@ -51,16 +53,23 @@ def convert_query(
     """
     left, rope, live = _addresses(batch, piece, query, FIRST, COUNT, WHOLE_ROWS)
     await_previous_kernel()
-    left, right, rope = gl.load(left, live, 0.0), gl.load(left + HALF, live, 0.0), gl.load(rope, live, 0.0)
-    largest = gl.maximum(gl.max(gl.maximum(gl.abs(left), gl.abs(right)), 1), gl.max(gl.abs(rope), 1))
+    halves: gl.tuple = ()
+    for side in gl.static_range(config.halves):
+        halves = halves + (gl.load(left + HALF * side, live, 0.0),)
+    if config.rope:
+        rope = gl.load(rope, live, 0.0)
+    largest = gl.max(gl.maximum(gl.abs(halves[0]), gl.abs(halves[config.halves - 1])), 1)
+    if config.rope:
+        largest = gl.maximum(largest, gl.max(gl.abs(rope), 1))
     # A power of two scales exactly. This one puts the largest value in [2^14, 2^15).
     exponent = gl.maximum(largest.to(gl.float32), 1e-30).to(gl.int32, bitcast=True) & 0x7F800000
     factor = exponent.to(gl.float32, bitcast=True) * (1 / 16384)
     target.scales.slice(FIRST, COUNT).store(factor * score_scale(query, cache_scale))
     inverse = (1 / factor)[:, None]
-    _store(target.left, FIRST, left.to(gl.float32) * inverse)
-    _store(target.right, FIRST, right.to(gl.float32) * inverse)
-    _store(target.rope, FIRST, rope.to(gl.float32) * inverse)
+    for side in gl.static_range(config.halves):
+        _store(target.halves[side], FIRST, halves[side].to(gl.float32) * inverse)
+    if config.rope:
+        _store(target.rope, FIRST, rope.to(gl.float32) * inverse)
     fence_async_shared()
     sync_partition()
     mbarrier.arrive(target.converted)

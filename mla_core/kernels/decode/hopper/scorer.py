@@ -42,50 +42,77 @@ def score_tiles(
     probs: Probabilities,
     config: HopperDecodeConfig,
 ) -> None:
-    HEIGHT: gl.constexpr = config.rows if config.widen else ROWS
-    SCORES: gl.constexpr = _scores_layout(HEIGHT, config.fp8 and not config.widen)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    product: gl.constexpr = scores_widened.multiply if config.widen else multiply
     worker, step = pieces.this_worker(batch), 0
     for record in tl.range(worker.first, worker.last, disable_licm=True):
-        piece = pieces.read_piece(batch, record)
-        mask = _row_mask(batch, piece, _count(HEIGHT, BY_ROW), q)
-        if config.widen:
-            valid = _is_valid(batch, piece, pool, config)
-            await_previous_kernel()
-            mbarrier.wait(q.converted, (record - worker.first) & 1)
+        piece, lap = pieces.read_piece(batch, record), (record - worker.first) & 1
+        work = (piece, record, lap, step)
+        if config.widen and config.few_rows > 0 and piece.rows <= config.few_rows:
+            step = _score_piece(batch, query, pool, out, q, tiles, probs, config, *work, config.few_rows)
         else:
-            start_query(batch, piece, query, q)
-            valid = _is_valid(batch, piece, pool, config)
-            await_query()
-            scale = operands.score_scale(query, pool.scale)
-
-        state = softmax.begin(gl.zeros([HEIGHT], gl.float32, BY_ROW), valid)
-        begin = piece.begin
-        # Too few keys for the FP8 product's errors to average out.
-        if config.fp8 and not config.widen and _may_see_few_keys(batch, piece):
-            turn = ring.turn_of(step, config.stages)
-            scores = multiply_finely(q, piece.end >> 31, tiles, turn, SCORES, config)
-            scores = _mask(scores, batch, piece, mask, 0, tiles, turn, SCORES, config)
-            state = _softmax_step(state, scores, scale, probs, turn, config.slack)
-            ring.signal(probs.scored, turn)
-            begin += 1
-        for tile in tl.range(begin, piece.end, disable_licm=config.widen and HEIGHT == ROWS and not config.packed):
-            turn = ring.turn_of(step + tile - piece.begin, config.stages)
-            scores = product(q, tile >> 31, tiles, turn, SCORES, config)
-            scores = _mask(scores, batch, piece, mask, tile * TILE, tiles, turn, SCORES, config)
-            if config.widen:  # Read again for each tile, since the product leaves no registers for them.
-                scale = q.scales.slice(0, HEIGHT).load(BY_ROW)
-            state = _softmax_step(state, scores, scale, probs, turn, config.slack)
-            # Always true. With it, the arriving thread is chosen once a piece, and not from a spilled thread id.
-            ring.signal(probs.scored, turn, pred=piece.begin >= 0)
-        piece = pieces.read_piece(batch, record)  # Again, so that it holds fewer registers during the loop.
-        step += piece.end - piece.begin
-        operands.store_lse(out, piece, _count(HEIGHT, BY_ROW), softmax.log2_sum(state))
-        if config.rows < ROWS:
-            operands.void_rows_past(out, batch, piece, gl.arange(0, out.width, ALL_THREADS), config.rows)
+            HEIGHT: gl.constexpr = config.rows if config.widen else ROWS
+            step = _score_piece(batch, query, pool, out, q, tiles, probs, config, *work, HEIGHT)
     # Only now: admitted earlier, the merge's programs would crowd onto the first SMs to finish.
     admit_next_kernel()
+
+
+@gluon.jit
+def _score_piece(
+    batch: Batch,
+    query: Query,
+    pool: Pool,
+    out: Output,
+    q: QueryTiles,
+    tiles: Tiles,
+    probs: Probabilities,
+    config: HopperDecodeConfig,
+    piece: Piece,
+    record: gl.tensor,
+    lap: gl.tensor,
+    step: gl.tensor,
+    HEIGHT: gl.constexpr,
+) -> gl.tensor:
+    """Scores `HEIGHT` rows. Returns the new `step`, which counts tiles on from piece to piece."""
+    SCORES: gl.constexpr = _scores_layout(HEIGHT, config.fp8 and not config.widen)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    mask = _row_mask(batch, piece, _count(HEIGHT, BY_ROW), q)
+    if config.widen:
+        valid = _is_valid(batch, piece, pool, config)
+        await_previous_kernel()
+        mbarrier.wait(q.converted, lap)
+    else:
+        start_query(batch, piece, query, q, config)
+        valid = _is_valid(batch, piece, pool, config)
+        await_query()
+        scale = operands.score_scale(query, pool.scale)
+
+    state = softmax.begin(gl.zeros([HEIGHT], gl.float32, BY_ROW), valid)
+    begin = piece.begin
+    # Too few keys for the FP8 product's errors to average out.
+    if config.fp8 and not config.widen and _may_see_few_keys(batch, piece):
+        turn = ring.turn_of(step, config.stages)
+        scores = multiply_finely(q, piece.end >> 31, tiles, turn, SCORES, config)
+        scores = _mask(scores, batch, piece, mask, 0, tiles, turn, SCORES, config)
+        state = _softmax_step(state, scores, scale, probs, turn, config.slack)
+        ring.signal(probs.scored, turn)
+        begin += 1
+    for tile in tl.range(begin, piece.end, disable_licm=config.widen and config.rows == ROWS and not config.packed):
+        turn = ring.turn_of(step + tile - piece.begin, config.stages)
+        if config.widen:
+            scores = scores_widened.multiply(q, tile >> 31, tiles, turn, HEIGHT, config)
+        else:
+            scores = multiply(q, tile >> 31, tiles, turn, SCORES, config)
+        start = pieces.tile_at(batch, piece, tile) * TILE
+        scores = _mask(scores, batch, piece, mask, start, tiles, turn, SCORES, config)
+        if config.widen:  # Read again for each tile, since the product leaves no registers for them.
+            scale = q.scales.slice(0, HEIGHT).load(BY_ROW)
+        state = _softmax_step(state, scores, scale, probs, turn, config.slack)
+        # Always true. With it, the arriving thread is chosen once a piece, and not from a spilled thread id.
+        ring.signal(probs.scored, turn, pred=piece.begin >= 0)
+    piece = pieces.read_piece(batch, record)  # Again, so that it holds fewer registers during the loop.
+    operands.store_lse(out, piece, _count(HEIGHT, BY_ROW), softmax.log2_sum(state))
+    if config.rows < ROWS:
+        operands.void_rows_past(out, batch, piece, gl.arange(0, out.width, ALL_THREADS), config.rows)
+    return step + piece.end - piece.begin
 
 
 @gluon.constexpr_function

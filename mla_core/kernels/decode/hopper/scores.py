@@ -22,17 +22,22 @@ def multiply(
     `zero` is 0, but ptxas cannot tell, or it would keep all of the query's wgmma descriptors in registers.
     """
     nothing = gl.zeros([ROWS, TILE], gl.float32, SCORES)
-    left = _start(q.left, zero, _await_keys(tiles.left, turn, config), nothing, False)
-    latents, ropes = _await_keys(tiles.right, turn, config), tiles.ropes.index(turn.stage)
-    if config.fp8:
-        # An FP8 wgmma keeps 14 bits of its accumulator: two short sums lose half as much as one long. The rope part
-        # comes last, since real models have large constant channels there, which would cut short all that followed.
-        right = _start(q.rope, zero, ropes, _start(q.right, zero, latents, nothing, False), True)
-        left, right = warpgroup_mma_wait(0, deps=[left, right])
-        scores = left + right
+    # An FP8 wgmma keeps 14 bits of its accumulator: two short sums lose half as much as one long. The rope part
+    # comes last, since real models have large constant channels there, which would cut short all that followed.
+    APART: gl.constexpr = config.fp8 and config.halves == 2
+    left = _start(q.halves[0], zero, _await_keys(tiles.halves[0], turn, config), nothing, False)
+    scores = left
+    if config.halves == 2:
+        latents = _await_keys(tiles.halves[1], turn, config)
+        scores = _start(q.halves[1], zero, latents, nothing if APART else left, not APART)
+    if config.rope:
+        scores = _start(q.rope, zero, tiles.ropes.index(turn.stage), scores, True)
+    if APART:
+        left, scores = warpgroup_mma_wait(0, deps=[left, scores])
+        scores += left
     else:
-        scores = _start(q.rope, zero, ropes, _start(q.right, zero, latents, left, True), True)
         scores = warpgroup_mma_wait(0, deps=[scores])
+    if config.rope and not config.fp8:
         sync_partition()  # The probabilities will overwrite the rope tile, which every warp reads.
     return scores
 
@@ -42,10 +47,14 @@ def multiply_finely(
     q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
 ) -> gl.tensor:
     """For an FP8 query: as sums of 128 columns, one after another, which is slower and loses less."""
-    nothing = gl.zeros([ROWS, TILE], gl.float32, SCORES)
-    left, right = _await_keys(tiles.left, turn, config), _await_keys(tiles.right, turn, config)
-    scores = warpgroup_mma_wait(0, deps=[_start(q.rope, zero, tiles.ropes.index(turn.stage), nothing, False)])
-    return _add_strips(q.right, right, _add_strips(q.left, left, scores, zero), zero)
+    scores = gl.zeros([ROWS, TILE], gl.float32, SCORES)
+    for side in gl.static_range(config.halves):
+        _await_keys(tiles.halves[side], turn, config)
+    if config.rope:
+        scores = warpgroup_mma_wait(0, deps=[_start(q.rope, zero, tiles.ropes.index(turn.stage), scores, False)])
+    for side in gl.static_range(config.halves):
+        scores = _add_strips(q.halves[side], tiles.halves[side].latents.index(turn.stage), scores, zero)
+    return scores
 
 
 @gluon.jit

@@ -32,47 +32,55 @@ from mla_core.kernels.sm90.ring import Turn
 
 @gluon.jit
 def multiply(
-    q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
+    q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, HEIGHT: gl.constexpr, config: HopperDecodeConfig
 ) -> gl.tensor:
-    """A tile's raw scores, `[rows, keys]`, for `turn_round`. The arguments are those of `scores.multiply`.
+    """A tile's raw scores, `[HEIGHT, keys]`, for `turn_round`. `zero` is as in `scores.multiply`.
 
     Where strips have scales of their own, the sum so far is kept in units of the latest.
     """
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.rows, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEIGHT, 16])
     BY_KEY: gl.constexpr = gl.SliceLayout(1, SUMS)
-    scores, unit = gl.zeros([TILE, config.rows], gl.float32, SUMS), gl.zeros([TILE], gl.float32, BY_KEY)
-    for side in gl.static_range(2):
-        queries = reinterpret(q[side], gl.float16, [4, config.rows, PAIRS], q[side].layout)
-        ring.wait_ready(tiles[side].filled, turn)
+    # A kernel that can take 64 rows leaves registers for only a few widened keys, unless the scores are few too.
+    STEP: gl.constexpr = 32 if config.rows == ROWS and HEIGHT > 16 else PAIRS
+    scores, unit = gl.zeros([TILE, HEIGHT], gl.float32, SUMS), gl.zeros([TILE], gl.float32, BY_KEY)
+    for side in gl.static_range(config.halves):
+        half = tiles.halves[side]
+        queries = reinterpret(q.halves[side], gl.float16, [4, config.rows, PAIRS], q.halves[side].layout)
+        ring.wait_ready(half.filled, turn)
         for strip in gl.static_range(2):
             if config.packed:
-                unit, old = _next_unit(unit, scales_of(tiles[side], turn, strip, BY_KEY)), unit
+                unit, old = _next_unit(unit, scales_of(half, turn, strip, BY_KEY)), unit
                 if side + strip > 0:
                     scores = _times(old * _inverse(unit), scores)
             query = queries.index(zero + strip), queries.index(zero + 2 + strip)
-            scores = _start(as_strips(tiles[side], turn).index(strip), query, scores, side + strip > 0)
+            scores = _start(as_strips(half, turn).index(strip), query, scores, side + strip > 0, STEP)
 
-    ropes = tiles.ropes.index(turn.stage)
-    if config.packed:  # Its rope part is bfloat16.
+    if config.packed:
         fence_async_shared()
         scores = _times(unit, scores)
-        scores = warpgroup_mma(ropes, q.rope.index(zero).permute((1, 0)), scores, is_async=True)
-    else:
-        ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
-        scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True)
-    return warpgroup_mma_wait(0, deps=[scores]).permute((1, 0))
+    if config.rope:
+        ropes = tiles.ropes.index(turn.stage)
+        if config.packed:  # Its rope part is bfloat16.
+            scores = warpgroup_mma(ropes, q.rope.index(zero).permute((1, 0)), scores, is_async=True)
+        else:
+            ropes = reinterpret(ropes, gl.float16, [TILE, ROPE // 2], q.rope.layout)
+            scores = _start(ropes, (q.rope.index(zero), q.rope.index(zero + 1)), scores, True, ROPE // 2)
+    if config.rope or not config.packed:
+        scores = warpgroup_mma_wait(0, deps=[scores])
+    return scores.permute((1, 0))
 
 
 @gluon.jit
-def _start(keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr) -> gl.tensor:
+def _start(
+    keys: gl.shared_memory_descriptor, query: gl.tuple, sums: gl.tensor, ADD: gl.constexpr, STEP: gl.constexpr
+) -> gl.tensor:
     """Starts `keys @ query.T`, `STEP` pairs of bytes at a time. One step's products run while the next is widened."""
     WIDTH: gl.constexpr = keys.shape[1]
-    TIGHT: gl.constexpr = sums.shape[1] == ROWS  # 64 rows leave registers for only a few widened keys.
-    STEP: gl.constexpr = 32 if TIGHT else WIDTH
+    HEIGHT: gl.constexpr = sums.shape[1]
     for first in gl.static_range(0, WIDTH, STEP):
         widened = _widen(keys.slice(first, STEP, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2)))
         for part in gl.static_range(2):
-            columns = query[part].slice(first, STEP, 1).permute((1, 0))
+            columns = query[part].slice(0, HEIGHT).slice(first, STEP, 1).permute((1, 0))
             sums = warpgroup_mma(widened[part], columns, sums, use_acc=ADD or first + part > 0, is_async=True)
         sums = warpgroup_mma_wait(2, deps=[sums])
     return sums

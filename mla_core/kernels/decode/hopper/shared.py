@@ -25,7 +25,10 @@ class HopperDecodeConfig(NamedTuple):
     """All that one compiled kernel differs from another in, beside its `Mode`. `tuning.decode` chooses it."""
 
     fp8: bool
+    halves: int  # Of 256 columns, in a latent: 2, or 1.
+    rope: bool  # Whether keys have a rope part.
     rows: int  # The most that a piece can have. The transposed products get cheaper with fewer.
+    few_rows: int  # Pieces of up to so many take those cheaper products, among others of `rows`. 0 for none.
     widen: bool  # Whether the query has 16 bits and the cache 8; see `scores_widened.py`.
     box: int  # Keys for each TMA copy; 0 to gather every tile.
     stages: int
@@ -50,17 +53,15 @@ class Half(NamedTuple):
 class Tiles(NamedTuple):
     """The ring of keys, from the loader to the other three."""
 
-    left: Half
-    right: Half
-    ropes: gl.shared_memory_descriptor  # They travel with the right half.
+    halves: tuple[Half, ...]
+    ropes: gl.shared_memory_descriptor  # They travel with the last half; without a rope part, `()`.
     validity: gl.shared_memory_descriptor  # As do a list's `masks.validity`; without a list, `()`.
 
 
 class QueryTiles(NamedTuple):
     """A piece's query. For `scores_widened` each part is two float16 matrices, and each row has its own scale."""
 
-    left: gl.shared_memory_descriptor
-    right: gl.shared_memory_descriptor
+    halves: tuple[gl.shared_memory_descriptor, ...]
     rope: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     converted: gl.shared_memory_descriptor  # Completes a phase when those are written; otherwise `()`.
@@ -81,12 +82,14 @@ def allocate(batch: Batch, dtype: gl.constexpr, config: HopperDecodeConfig) -> t
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
     validity = ring.vectors(2 * STAGES, TILE) if batch.mode.sparse else ()  # Twice: addressed as the scales are.
-    tiles = Tiles(_half(dtype, config), _half(dtype, config), ring.tiles(rope_dtype, STAGES, TILE, ROPE), validity)
+    halves = (_half(dtype, config), _half(dtype, config)) if config.halves == 2 else (_half(dtype, config),)
+    tiles = Tiles(halves, ring.tiles(rope_dtype, STAGES, TILE, ROPE) if config.rope else (), validity)
     # With a 16-bit rope tile there is no room for the probabilities, but they are its size, and it is dead by then.
-    if config.packed:
-        matrices = reinterpret(tiles.ropes, gl.float16, tiles.ropes.shape, tiles.ropes.layout)
+    PROBS: gl.constexpr = gl.float16 if config.fp8 else dtype
+    if config.rope and rope_dtype.primitive_bitwidth == 16:
+        matrices = reinterpret(tiles.ropes, PROBS, tiles.ropes.shape, tiles.ropes.layout)
     else:
-        matrices = ring.tiles(gl.float16, STAGES, ROWS, TILE) if config.fp8 else tiles.ropes
+        matrices = ring.tiles(PROBS, STAGES, ROWS, TILE)
     probs = Probabilities(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
     return _query(batch, dtype, rope_dtype, config), tiles, probs
 
@@ -96,7 +99,7 @@ def await_turn(tiles: Tiles, step: gl.tensor, config: HopperDecodeConfig) -> Tur
     """Until the loader may start on its tile number `step`, once that stage is free."""
     await_previous_kernel()
     if step >= config.in_flight:
-        ring.wait_ready(tiles.left.filled, ring.turn_of(step - config.in_flight, config.stages))
+        ring.wait_ready(tiles.halves[0].filled, ring.turn_of(step - config.in_flight, config.stages))
     return ring.turn_of(step, config.stages)
 
 
@@ -114,12 +117,13 @@ def scales_of(half: Half, turn: Turn, strip: gl.constexpr, LAYOUT: gl.constexpr)
 
 @gluon.jit
 def _query(batch: Batch, dtype: gl.constexpr, rope_dtype: gl.constexpr, config: HopperDecodeConfig) -> QueryTiles:
-    left, right = _query_part(dtype, HALF, config), _query_part(dtype, HALF, config)
+    halves: gl.tuple = ()
+    for _ in gl.static_range(config.halves):
+        halves = halves + (_query_part(dtype, HALF, config),)
     converted = ring.barriers(1, 2).index(0) if config.widen else ()
     tree = () if batch.tree is None else ring.vectors(1, ROWS, gl.int64).index(0)
-    return QueryTiles(
-        left, right, _query_part(rope_dtype, ROPE, config), ring.vectors(1, ROWS).index(0), converted, tree
-    )
+    rope = _query_part(rope_dtype, ROPE, config) if config.rope else ()
+    return QueryTiles(halves, rope, ring.vectors(1, ROWS).index(0), converted, tree)
 
 
 @gluon.jit

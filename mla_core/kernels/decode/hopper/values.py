@@ -34,46 +34,73 @@ def sum_values(
     SIDE: gl.constexpr,
 ) -> None:
     """`SIDE` is 0 for the left half and 1 for the right."""
-    worker, step = pieces.this_worker(batch), 0
-    for record in tl.range(worker.first, worker.last, disable_licm=True):
-        piece = pieces.read_piece(batch, record)
-        if config.widen:
-            convert_query(batch, piece, query, scale, q, SIDE * config.rows // 2, config.rows // 2)
-        sums = _zeros(config)
-        last = step + piece.end - piece.begin - 1
-        for current in range(step, last + 1):
-            turn = ring.turn_of(current, config.stages)
-            sums = _add_tile(sums, half, probs, turn, config)
-            if current < last:
-                ring.signal(half.emptied, turn)
+    if config.halves > SIDE:
+        worker, step = pieces.this_worker(batch), 0
+        for record in tl.range(worker.first, worker.last, disable_licm=True):
+            piece = pieces.read_piece(batch, record)
+            work = (piece, record, step)
+            if config.few_rows > 0 and piece.rows <= config.few_rows:
+                step = _sum_piece(batch, query, out, scale, q, half, probs, config, *work, SIDE, config.few_rows)
+            else:
+                step = _sum_piece(batch, query, out, scale, q, half, probs, config, *work, SIDE, config.rows)
 
-        turn, step = ring.turn_of(last, config.stages), last + 1
-        piece = pieces.read_piece(batch, record)  # Again, so that it holds no registers during the loop.
-        output = _output(sums, probs.norms.index(turn.stage), half.latents.index(turn.stage), config)
-        fence_async_shared()
-        ring.signal(half.emptied, turn)
-        _store(out, batch, piece, output, SIDE * HALF, scale)
+
+@gluon.jit
+def _sum_piece(
+    batch: Batch,
+    query: Query,
+    out: Output,
+    scale: gl.tensor,
+    q: QueryTiles,
+    half: Half,
+    probs: Probabilities,
+    config: HopperDecodeConfig,
+    piece: Piece,
+    record: gl.tensor,
+    step: gl.tensor,
+    SIDE: gl.constexpr,
+    HEIGHT: gl.constexpr,
+) -> gl.tensor:
+    """Sums for `HEIGHT` rows. Returns the new `step`, which counts tiles on from piece to piece."""
+    if config.widen:
+        for part in gl.static_range(SIDE, 2, config.halves):
+            convert_query(batch, piece, query, scale, q, config, part * HEIGHT // 2, HEIGHT // 2)
+    sums = _zeros(config, HEIGHT)
+    last = step + piece.end - piece.begin - 1
+    for current in range(step, last + 1):
+        turn = ring.turn_of(current, config.stages)
+        sums = _add_tile(sums, half, probs, turn, config, HEIGHT)
+        if current < last:
+            ring.signal(half.emptied, turn)
+
+    turn = ring.turn_of(last, config.stages)
+    piece = pieces.read_piece(batch, record)  # Again, so that it holds no registers during the loop.
+    output = _output(sums, probs.norms.index(turn.stage), half.latents.index(turn.stage), config, HEIGHT)
+    fence_async_shared()
+    ring.signal(half.emptied, turn)
+    _store(out, batch, piece, output, SIDE * HALF, scale)
+    return last + 1
 
 
 # The product for each config. These name each function in full, or Triton's cache would miss a change in it.
 
 
 @gluon.jit
-def _zeros(config: HopperDecodeConfig) -> gl.base_value:
+def _zeros(config: HopperDecodeConfig, HEIGHT: gl.constexpr) -> gl.base_value:
     if config.fp8:
-        return sums_fp8.zeros(config.rows)
+        return sums_fp8.zeros(HEIGHT)
     else:
-        return (sums_16bit.zeros if config.rows == 64 else sums_narrow.zeros)(config.rows)
+        return (sums_16bit.zeros if HEIGHT == 64 else sums_narrow.zeros)(HEIGHT)
 
 
 @gluon.jit
 def _add_tile(
-    sums: gl.base_value, half: Half, probs: Probabilities, turn: Turn, config: HopperDecodeConfig
+    sums: gl.base_value, half: Half, probs: Probabilities, turn: Turn, config: HopperDecodeConfig, HEIGHT: gl.constexpr
 ) -> gl.base_value:
     if config.fp8:
         return (packed.add_tile if config.packed else sums_fp8.add_tile)(sums, half, probs, turn)
     else:
-        return (sums_16bit.add_tile if config.rows == 64 else sums_narrow.add_tile)(sums, half, probs, turn)
+        return (sums_16bit.add_tile if HEIGHT == 64 else sums_narrow.add_tile)(sums, half, probs, turn)
 
 
 @gluon.jit
@@ -82,11 +109,12 @@ def _output(
     norms: gl.shared_memory_descriptor,
     staging: gl.shared_memory_descriptor,
     config: HopperDecodeConfig,
+    HEIGHT: gl.constexpr,
 ) -> gl.tuple:
     if config.fp8:
         return (packed.output if config.packed else sums_fp8.output)(sums, norms, staging)
     else:
-        return (sums_16bit.output if config.rows == 64 else sums_narrow.output)(sums, norms, staging)
+        return (sums_16bit.output if HEIGHT == 64 else sums_narrow.output)(sums, norms, staging)
 
 
 @gluon.jit

@@ -32,7 +32,7 @@ def _receive(shared: Shared, turn: Turn) -> QueryTile:
     fields = ()  # type: tuple
     for field in gl.static_range(FIELDS):
         fields += (gl.max(shared.tile_queue.index(turn.stage * FIELDS + field).load(ONE), 0),)
-    return QueryTile(fields[0], fields[1], fields[2], fields[3], fields[4])
+    return QueryTile(*fields)
 
 
 @gluon.jit
@@ -44,7 +44,7 @@ def attend(
     while tile.head >= 0:
         mine = Turn(gl.to_tensor(half), lap)
         output, step = _attend_tile(shared, batch, tile, mine, step, lse, scale)
-        _store(out, tile, mine, output.to(out.base.dtype.element_ty))
+        _store(out, batch, tile, mine, output.to(out.base.dtype.element_ty))
         lap ^= 1
         tile = _receive(shared, Turn(mine.stage, lap))
 
@@ -127,10 +127,10 @@ def _weigh(
 
 
 @gluon.jit
-def _store(out: Rows, tile: QueryTile, mine: Turn, output: gl.tensor) -> None:
+def _store(out: Rows, batch: PrefillBatch, tile: QueryTile, mine: Turn, output: gl.tensor) -> None:
     if output.dtype.primitive_bitwidth == 16:  # As they lie, each store would fill half of a 32-byte sector.
         output = gl.convert_layout(output, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
     LAYOUT: gl.constexpr = output.type.layout
     row = tile.first_row + mine.stage * HALF + gl.arange(0, HALF, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, output.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    gl.store(row_start(out, tile.query_start + row, tile.head) + column, output, row >= 0)
+    gl.store(row_start(out, tile.query_start + row, schedule.out_head(batch, tile)) + column, output, row >= 0)

@@ -35,12 +35,13 @@ def hopper_prefill(
     records: gl.tensor,
     runs: gl.tensor,
     heads: gl.tensor,
+    splits: gl.tensor,
     causal: gl.tensor,
     cached_keys: gl.tensor,
     config: HopperPrefillConfig,
 ) -> None:
     """`q`, `k` and `k_rope` describe `[heads, tokens, width]`, and `v` `[first key, heads, keys from it, width]`."""
-    batch = PrefillBatch(records, runs, heads, causal, cached_keys)
+    batch = PrefillBatch(records, runs, heads, splits, causal, cached_keys)
     shared = Shared(
         new_channel(q.dtype, config.blocks, HALF, config.block_width, 1),
         new_channel(k.dtype, config.blocks, config.keys, config.block_width, 2),
