@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -46,13 +47,17 @@ def _padded(case: Case, options: Options) -> list[Contestant]:
 
 
 def _shared_keys(case: Case, options: Options) -> list[Contestant]:
-    batch = Batch(case, options.device, options.pool_tokens, shared=True)
-    return [*hopper_peers(batch, options.peers), ours(batch)]
+    """With `share_prefixes`, as in an engine."""
+    lengths = case.traffic.lengths
+    forks = tuple((request, 0, min(lengths)) for request in range(1, len(lengths)))
+    batch = Batch(replace(case, traffic=case.traffic._replace(forks=forks)), options.device, options.pool_tokens)
+    return [*hopper_peers(batch, options.peers), ours(batch, share_prefixes=True)]
 
 
 def _few_queries(case: Case, options: Options) -> list[Contestant]:
+    """With `split_keys`, as FlashAttention-3 splits them."""
     prompts = prefill.Prompts(case.shape.heads, case.traffic.lengths, options.device, 1, case.shape.query_len)
-    return [*prompts.fa3(options), prompts.ours()]
+    return [*prompts.fa3(options), prompts.ours(split_keys=True)]
 
 
 Corner = Callable[[Options], Iterator[Cell]]
@@ -71,9 +76,9 @@ CORNERS: list[tuple[str, Corner, str, str]] = [
     ("one long request, batch-invariant", decode.invariant, "16x1", "1x256k 1x512k 1x2m"),
     ("257 to 320 rows", decode.grid, "64x5 96x3 16x20", "64x4k 128x8k"),
     *(("prompts through decode", decode.grid, f"16x{n}", f"4x{n}-even") for n in (512, 1024, 4096)),
-    ("a latent of 256", _each(_narrow_latent), "32x4", "64x4k"),
+    ("a latent of 256", _each(_narrow_latent), "32x1 32x4", "64x4k"),
     (f"padded to {PADDED_TOKENS} tokens", _each(_padded), "128x1", "1x4k 1x32k"),
     ("prefill of few queries", _each(_few_queries), "16x8 16x512", "1x32k"),
-    ("prefill of one head", prefill.prefill, "1", "1x8k 1x32k"),
+    ("prefill of one head", partial(prefill.prefill, split_keys=True), "1", "1x8k 1x32k"),
     ("requests that share all their keys", _each(_shared_keys), "16x1 64x1 128x1", "8x100k-even"),
 ]

@@ -110,15 +110,18 @@ def portable(options: Options) -> Iterator[Cell]:
         yield cell(case, prepare)
 
 
+def planning(batch: Batch, name: str, **modes: bool) -> Contestant:
+    plan = planner(batch, **modes)
+
+    def error(step: Step) -> float:
+        return batch.error(mla.decode(batch.q, batch.cache(0), step, scale=SCALE))
+
+    return Contestant(name, "ours", lambda _: plan(), 16, error)
+
+
 def build(options: Options) -> Iterator[Cell]:
     def prepare(case: Case) -> list[Contestant]:
-        batch = _batch(case, options)
-        plan = planner(batch)
-
-        def error(step: Step) -> float:
-            return batch.error(mla.decode(batch.q, batch.cache(0), step, scale=SCALE))
-
-        return [Contestant("build", "ours", lambda _: plan(), 16, error)]
+        return [planning(_batch(case, options), "build")]
 
     for case in cases(options, "16x1 16x4 128x1", "8x2k 256x4k", "bf16"):
         yield cell(case, prepare)._replace(unit="us per call", bytes=0, flops=0)

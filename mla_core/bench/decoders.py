@@ -25,17 +25,18 @@ FLASHMLA_FP8_BOUND = 0.05  # It rounds probabilities to FP8.
 FA3_GRAPH_SPLITS = 32  # What vLLM passes under CUDA graphs; 0 leaves the choice to the kernel.
 
 
-def planner(batch: Batch, batch_invariant: bool = False) -> Callable[[], Step]:
+def planner(batch: Batch, **modes: bool) -> Callable[[], Step]:
     spec, (heads, query_len), sizes = batch.case.spec, batch.case.shape, (len(batch.kv_lens), len(batch.q))
-    builder = mla.MetadataBuilder(spec, heads, *sizes, batch.device, batch_invariant=batch_invariant)
+    builder = mla.MetadataBuilder(spec, heads, *sizes, batch.device, **modes)
     tables = (batch.page_table, batch.kv_lens, batch.query_starts)
     return lambda: builder.build(*tables, max_query_len=query_len, tree_mask=batch.tree_mask)
 
 
-def ours(batch: Batch, name: str = "mla-core", batch_invariant: bool = False) -> Contestant:
+def ours(batch: Batch, name: str = "mla-core", **modes: bool) -> Contestant:
+    """`modes` are the builder's."""
     shape = batch.case.shape
-    choice = mla.choose_decode(batch.case.spec, *shape, batch.device, batch.q.dtype, batch_invariant=batch_invariant)
-    plan = planner(batch, batch_invariant)
+    choice = mla.choose_decode(batch.case.spec, *shape, batch.device, batch.q.dtype, **modes)
+    plan = planner(batch, **modes)
     step = plan()
 
     def launch(layer: int, replan: bool = False) -> torch.Tensor:

@@ -20,14 +20,14 @@ CHECKED_ROWS = 32  # At each of three places in a prompt: the whole answer would
 PROJECTED_BOUND = 0.01  # An extend rounds a projection before attention, or before and after it.
 
 
-def prefill(options: Options) -> Iterator[Cell]:
+def prefill(options: Options, split_keys: bool = False) -> Iterator[Cell]:
     """Of `shapes`, only the head counts are used."""
     all_heads = dict.fromkeys(shape.heads for shape in options.shapes) or (16, 128)
     all_traffic = options.traffic or [parse_traffic(name) for name in ("8x1k-even", "1x8k", "1x32k")]
 
     def prepare(heads: int, traffic: Traffic, flops: int) -> list[Contestant]:
         prompts = Prompts(heads, traffic.lengths, options.device, _layers(flops))
-        return [*prompts.fa3(options), prompts.ours()]
+        return [*prompts.fa3(options), prompts.ours(split_keys)]
 
     for heads, traffic in itertools.product(all_heads, all_traffic):
         flops = heads * (NOPE + ROPE + VALUE) * sum(length * (length + 1) for length in traffic.lengths)
@@ -104,12 +104,12 @@ class Prompts:
         )
         self.most_queries, self.most_keys = max(queries), max(lengths)
 
-    def ours(self, name: str = "mla-core") -> Contestant:
+    def ours(self, split_keys: bool = False) -> Contestant:
         def launch(layer: int) -> torch.Tensor:
             starts = self.query_starts, self.key_starts
-            return mla.prefill(self.q[layer], self.k[layer], self.v[layer], *starts, scale=SCALE)
+            return mla.prefill(self.q[layer], self.k[layer], self.v[layer], *starts, scale=SCALE, split_keys=split_keys)
 
-        return Contestant(name, "ours", launch, len(self.q), self.error)
+        return Contestant("mla-core", "ours", launch, len(self.q), self.error)
 
     def fa3(self, options: Options) -> list[Contestant]:
         if not (ops := options.peers.ops("fa3")):

@@ -1,6 +1,6 @@
 """The suites, by the names that `mla-core bench` takes."""
 
-from mla_core.bench import corners, decode, prefill, sparse, update
+from mla_core.bench import corners, decode, prefill, sharing, sparse, update
 from mla_core.bench.cells import Suite
 
 _WORK = ("shapes", "traffic")
@@ -13,6 +13,11 @@ SUITES = {
     "layouts": Suite("other layouts and page sizes, against plain pages of 64", decode.layouts, _PAGES),
     "bf16-query": Suite("a bf16 query over an FP8 cache, against an FP8 query", decode.wide_query, _WORK),
     "invariant": Suite("batch_invariant=True, against the default and one-split FA3", decode.invariant, _CASE),
+    "sharing": Suite(
+        "share_prefixes=True on traffic that shares, against the peers", sharing.gain, (*_CASE, "query_dtype")
+    ),
+    "sharing-cost": Suite("share_prefixes=True, against False", sharing.cost, (*_CASE, "query_dtype")),
+    "sharing-build": Suite("the device time of build with share_prefixes=True, against False", sharing.build, _WORK),
     "tree": Suite("a random tree of new tokens, against a chain", decode.tree, _CASE),
     "sparse": Suite("sparse_attention over the top 2048, against FlashAttention-3 and FlashMLA", sparse.cells, _CASE),
     "portable": Suite("the portable kernels, against vLLM's TRITON_MLA", decode.portable, _CASE),

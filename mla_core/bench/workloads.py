@@ -18,6 +18,7 @@ from mla_core.runtime import checks
 SCALE = 192**-0.5
 POOL_TOKENS = 72_000 * 64  # 5.3 GB in bf16, a hundred times an H100's L2.
 MAX_LAYERS = 16
+SYSTEM_PROMPT = 512
 MAX_HEADS, MAX_QUERY_LEN, MAX_REQUESTS, MAX_CONTEXT = 1024, 4096, 1 << 14, 1 << 23
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": checks.FP8}
@@ -40,6 +41,7 @@ class Traffic(NamedTuple):
 
     name: str
     lengths: tuple[int, ...]
+    forks: tuple[tuple[int, int, int], ...] = ()  # A request, one whose pages it begins with, and for how many keys.
 
 
 def parse_dtype(text: str) -> torch.dtype:
@@ -60,11 +62,12 @@ def parse_shape(text: str) -> Shape:
 def parse_traffic(text: str) -> Traffic:
     """`32x4k` is 32 requests of 1k to 7k tokens; in `32x4k-even`, or alone, a request has exactly 4k."""
     name = _squeeze(text)
-    if name in GRID_TRAFFIC:
-        return GRID_TRAFFIC[name]
+    if named := (GRID_TRAFFIC | SHARED_TRAFFIC).get(name):
+        return named
     match = re.fullmatch(r"(\d+)x(\d+)([km]?)(-even)?", name)
     if not match:
-        raise ValueError(f"traffic is {text!r}; it must be skew or requests x tokens, such as 64x4k or 64x4k-even")
+        names = ", ".join(["skew", *SHARED_TRAFFIC])
+        raise ValueError(f"traffic is {text!r}; it must be requests x tokens, such as 64x4k or 64x4k-even, or {names}")
     requests, mean = int(match[1]), int(match[2]) << {"": 0, "k": 10, "m": 20}[match[3]]
     checks.integer(f"the request count of {name}", requests, 1, MAX_REQUESTS)
     checks.integer(f"the context length of {name}", mean, 1, MAX_CONTEXT)
@@ -92,7 +95,27 @@ def _grid_traffic() -> dict[str, Traffic]:
     return {name: Traffic(name, lengths[name]) for name in lengths}
 
 
+def _shared_traffic(name: str, groups: int, members: int, prefix: int, least: int, most: int) -> Traffic:
+    """Groups whose members share `prefix` keys, and then have their own. They lie scattered, and all begin alike."""
+    rng, size = random.Random(0), groups * members
+    places, lengths = rng.sample(range(size), size), _draw(rng, size, prefix + least, prefix + most)
+    leaders = places[::members]
+    forks = [(leader, leaders[0], SYSTEM_PROMPT) for leader in leaders[1:]]
+    forks += [(place, leaders[index // members], prefix) for index, place in enumerate(places) if index % members]
+    return Traffic(name, lengths, tuple(forks))
+
+
 GRID_TRAFFIC = _grid_traffic()
+SHARED_TRAFFIC = {
+    name: _shared_traffic(name, *sizes)
+    for name, sizes in {
+        "document": (1, 64, 32768, 256, 768),
+        "agents": (1, 64, 12288, 1024, 7168),
+        "rollouts": (16, 8, 8192, 1024, 3072),
+        "repository": (1, 8, 102400, 128, 1024),
+        "chat": (1, 256, 2048, 256, 768),
+    }.items()
+}
 GRID_SHAPES = tuple(map(parse_shape, ("12", "16", "16x2", "16x4", "32", "64", "64x2", "96", "128", "128x2")))
 
 
@@ -136,16 +159,16 @@ class Case:
 class Batch:
     """A case's tensors. As in an engine, there is one table of shuffled pages and a cache for each layer.
 
-    With `tree`, each request's new tokens form a random tree instead of a chain. With `shared`, all requests
-    have the same pages, as far as each reaches.
+    With `tree`, each request's new tokens form a random tree instead of a chain.
     """
 
-    def __init__(
-        self, case: Case, device: torch.device, pool_tokens: int = POOL_TOKENS, tree: bool = False, shared: bool = False
-    ) -> None:
+    def __init__(self, case: Case, device: torch.device, pool_tokens: int = POOL_TOKENS, tree: bool = False) -> None:
         spec, lengths, (heads, query_len) = case.spec, case.traffic.lengths, case.shape
         counts = torch.tensor([-(-length // spec.page_size) for length in lengths])
-        live = int(counts.max() if shared else counts.sum())
+        own = counts.clone()
+        for request, _, keys in case.traffic.forks:
+            own[request] -= keys // spec.page_size
+        live = int(own.sum())
         pool = _pool(replace(spec, page_size=1, layout="plain"), max(pool_tokens, live * spec.page_size), device)
         layers = min(MAX_LAYERS, len(pool) // spec.page_size // live)
         pages = len(pool) // spec.page_size // layers
@@ -155,8 +178,9 @@ class Batch:
         self.case, self.device = case, device
         self.caches = [KVCache(spec, storage) for storage in storages]
         self.live_pages = torch.randperm(pages, generator=generator, dtype=torch.int32, device=device)[:live]
-        sizes = counts.tolist()
-        self._pages_of = [self.live_pages[:size] for size in sizes] if shared else list(self.live_pages.split(sizes))
+        self._pages_of = pages_of = list(self.live_pages.split(own.tolist()))
+        for request, other, keys in case.traffic.forks:
+            pages_of[request] = torch.cat([pages_of[other][: keys // spec.page_size], pages_of[request]])
         self.page_table = torch.zeros(len(lengths), int(counts.max()), dtype=torch.int32, device=device)
         self.page_table[(torch.arange(int(counts.max())) < counts[:, None]).to(device)] = torch.cat(self._pages_of)
         self.kv_lens = torch.tensor(lengths, dtype=torch.int32, device=device)

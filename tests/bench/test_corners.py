@@ -14,7 +14,7 @@ TABLES = Counter(
         "one long request, batch-invariant": 3,
         "257 to 320 rows": 6,
         "prompts through decode": 3,
-        "a latent of 256": 1,
+        "a latent of 256": 2,
         "padded to 512 tokens": 2,
         "prefill of few queries": 2,
         "prefill of one head": 2,

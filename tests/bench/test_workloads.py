@@ -55,10 +55,11 @@ def test_a_trees_answer_is_the_references_and_not_a_chains(device):
     assert tree.error(out) < 1e-5 and chain.error(out) > 0.1
 
 
-def test_shared_requests_read_the_same_pages(device):
-    case = Case(Shape(1, 1), parse_traffic("3x200-even"), CacheSpec(), torch.bfloat16)
-    first, *others = Batch(case, device, 4096, shared=True).page_table.tolist()
-    assert others == [first] * 2 and len(set(first)) == 4
+def test_rollouts_are_scattered_groups_behind_one_system_prompt():
+    case = Case(Shape(1, 1), parse_traffic(" Rollouts "), CacheSpec(64, 16, 0), torch.bfloat16)
+    table = Batch(case, torch.device("cpu"), 1).page_table
+    assert [len(table[:, page].unique()) for page in (7, 8, 127, 128)] == [1, 16, 16, 128]
+    assert len(table[:8, 127].unique()) > 4
 
 
 def test_each_layer_reads_other_pages(device):
