@@ -21,7 +21,6 @@ class Engine(NamedTuple):
     start: Callable[[Case, Path], Generate]  # Gets the checkpoint.
     runner: processes.Runner
     scale_modules: dict[str, str]  # Where in an attention layer it looks for each FP8 scale.
-    needs_long_prompt: bool = True  # To expand a cached prefix. vLLM does so from 129 new tokens on.
 
 
 def _start_core(case: Case, model: Path) -> Generate:
@@ -32,7 +31,7 @@ def _start_core(case: Case, model: Path) -> Generate:
 
 def _start_vllm(case: Case, model: Path) -> Generate:
     vllm_engine.load_classes("DeepseekV2ForCausalLM")
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"max_model_len": LONG_CONTEXT, "max_num_batched_tokens": LONG_STEP_TOKENS}
     if case.cache == "fp8":
         options |= {"kv_cache_dtype": "fp8", "worker_extension_cls": "ci.engines.vllm.scaled_probe.Probe"}
     if not ON_GPU:  # vLLM's own prefill needs a GPU for 128 heads, and for an FP8 prefix.
@@ -61,7 +60,7 @@ def _preloading(runner: processes.Runner, *modules: str) -> processes.Runner:
 _CORE = processes.Runner({"OMP_NUM_THREADS": "1"} | ({} if ON_GPU else {"TRITON_INTERPRET": "1"}))
 ENGINES = {
     "core": Engine(_start_core, _preloading(_CORE, "mla_core"), {"k": ""}),
-    "vllm": Engine(_start_vllm, _preloading(vllm_engine.RUNNER), dict.fromkeys("kvq", ""), needs_long_prompt=False),
+    "vllm": Engine(_start_vllm, _preloading(vllm_engine.RUNNER), dict.fromkeys("kvq", "")),
     "sglang": Engine(
         _start_sglang, _preloading(sglang_engine.RUNNER, "sglang.srt.models.registry"), dict.fromkeys("kv", "attn_mqa.")
     ),

@@ -45,10 +45,12 @@ def answer(engine: str, case: Case, model: Path, log: Path) -> list[agreement.Co
     if not ON_GPU and engine not in case.interpreted:
         os.environ.setdefault("MLA_KERNELS", "torch")
     interpreter.speed_up()
+    if not ON_GPU:
+        interpreter.enlarge_tiles()
     generate = ENGINES[engine].start(case, model)
     require_our_backend(log)
     vocabulary = checkpoints.SIZES["vocab_size"]
-    batches = agreement.batches(vocabulary) + [[agreement.long_prompt(vocabulary)]] * ENGINES[engine].needs_long_prompt
+    batches = [*agreement.batches(vocabulary), [agreement.long_prompt(vocabulary)]]
     return [completion for batch in batches for completion in generate(batch)]
 
 

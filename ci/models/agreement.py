@@ -1,5 +1,6 @@
 """Prompts for any engine, and how far its answers are from those of transformers in float32."""
 
+import functools
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ STEP_TOKENS = 192
 LONG_STEP_TOKENS = 896
 """So many new tokens over a short prefix are expanded from 16 heads up, by the rule of `decode_is_cheaper`."""
 LONG_CONTEXT = 1280
+SHARERS, SHARED_TOKENS = (16, 3584) if torch.cuda.is_available() else (4, 384)
+"""So many requests on so long a prefix repay sharing it, on an H100 or in the interpreter."""
 NEW_TOKENS = 16
 TOP_TOKENS = 16
 
@@ -52,6 +55,13 @@ def long_prompt(vocabulary: int) -> list[int]:
     """To be sent after `batches`, whose longest prompt it continues by a step of `LONG_STEP_TOKENS` and a little."""
     prefix = batches(vocabulary)[0][1][:256]
     return prefix + random.Random(1).choices(range(2, vocabulary), k=LONG_STEP_TOKENS + 8)
+
+
+def sharers(vocabulary: int) -> list[list[list[int]]]:
+    """Two batches: a prompt, and then `SHARERS` that go on from it. They fit `STEP_TOKENS`, or a few steps."""
+    draw = functools.partial(random.Random(3).choices, range(2, vocabulary))
+    prefix = draw(k=SHARED_TOKENS)
+    return [[prefix + draw(k=1)], [prefix + draw(k=(40, 3, 30, 9)[n % 4]) for n in range(SHARERS)]]
 
 
 def load_reference(model: Path | str) -> Any:

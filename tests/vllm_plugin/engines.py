@@ -32,6 +32,8 @@ def compilation(**options):
 
 
 OUR_PREFILL = {"attention_config": {"mla_prefill_backend": "MLA_CORE"}}
+# On a CPU, the references leave prefill to vLLM anyway.
+THEIR_PREFILL = {"attention_config": {"mla_prefill_backend": "FLASH_ATTN"}} if ON_GPU else {}
 # The cache is mapped lazily only if vLLM sizes it.
 LAZY_CACHE = {"kv_cache_memory_bytes": None} if ON_GPU else {}
 # A GPU engine compiles the model by default. A CPU can at least trace it and cut it into pieces.
@@ -59,11 +61,12 @@ ENGINES = {
     "context-parallel-fp8": Engine("mtp-scales", TWO_SHARDS | OUR_PREFILL, FP8_QUERY),
     "context-parallel": Engine("mtp", TWO_SHARDS | {"cp_kv_cache_interleave_size": 8}, REFERENCE, ("short chunks",)),
     "micro-batches": Engine("12-heads", TWO_RANKS | MICRO_BATCHES, REFERENCE, ("micro-batches",)),
-    "plain": Engine("deepseek", LAZY_CACHE, extras=("draft block", *CROWDS)),
+    "plain": Engine("deepseek", LAZY_CACHE, extras=("draft block", *(CROWDS or ["sharers"]))),
+    "sharing": Engine("long", LONG, extras=("sharers",)),
     "segmented-mtp": Engine("mtp", COMPILED, {"MLA_CACHE_LAYOUT": " Segmented ", "MLA_PAGE_SIZE": "16"}),
     "ragged-mtp": Engine("mtp", OUR_PREFILL | RAGGED),
     "shuffled-fp8": Engine("scales", {"block_size": 32}, {"MLA_CACHE_LAYOUT": "shuffled"}),
-    "fp8-query": Engine("scales", {} if ON_GPU else OUR_PREFILL, FP8_QUERY),
+    "fp8-query": Engine("scales", THEIR_PREFILL if ON_GPU else OUR_PREFILL, FP8_QUERY),
     "huge-pages-unfused": Engine(
         "12-heads", {"block_size": 10000} | compilation(pass_config={"fuse_attn_quant": True}), REFERENCE
     ),
@@ -77,12 +80,12 @@ ENGINES = {
     "dspark": Engine("deepseek", extras=("dspark", "audit")),
     "dspark-fp8": Engine("fp8-cache", {"enforce_eager": True}, extras=("dspark", "kimi query")),
     "fp8-mtp": Engine("mtp-scales"),
-    "narrow-weights": Engine("narrow", NARROW, REFERENCE),
+    "narrow-weights": Engine("narrow", NARROW | THEIR_PREFILL, REFERENCE),
     "narrow-weights-extend": Engine("narrow", NARROW | OUR_PREFILL, REFERENCE),
-    "fp8-linear": Engine("fp8-weights"),
-    "fp8-linear-extend": Engine("fp8-weights", OUR_PREFILL),
-    "block-fp8": Engine("block-fp8"),
-    "block-fp8-extend": Engine("block-fp8", OUR_PREFILL),
+    "fp8-linear": Engine("fp8-weights", THEIR_PREFILL),
+    "fp8-linear-extend": Engine("fp8-weights"),
+    "block-fp8": Engine("block-fp8", THEIR_PREFILL),
+    "block-fp8-extend": Engine("block-fp8"),
     "kimi": Engine("kimi-linear", OUR_PREFILL),
     "kimi-k3": Engine("kimi-linear", {"language_model_only": True}, extras=("k3",)),
     "connector": Engine("experts", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
@@ -94,13 +97,18 @@ ENGINES = {
 def stock(checkpoint):
     """vLLM without the flag. The CPU has no default backend that could run here."""
     options = {"attention_backend": None, "enforce_eager": True}
-    return Engine(checkpoint, options if ON_GPU else {"attention_backend": "TRITON_MLA", "dtype": "float16"})
+    if not ON_GPU:
+        return Engine(checkpoint, {"attention_backend": "TRITON_MLA", "dtype": "float16"})
+    return (
+        Engine(checkpoint, options | LONG, extras=("sharers",)) if checkpoint == "long" else Engine(checkpoint, options)
+    )
 
 
 @dataclass
 class Outcome:
     facts: dict = field(default_factory=dict)
     completions: list = field(default_factory=list)
+    sharers: list = field(default_factory=list)
     early_kernels: dict = field(default_factory=dict)
     late_kernels: dict = field(default_factory=dict)
     trace: dict = field(default_factory=dict)
@@ -150,8 +158,10 @@ def exercise(engine, model, folder, outcome, cleanup):
     if "kv_cache_memory_bytes" in options:
         overlook_other_engines()
     if ours and not ON_GPU:
+        from ci import interpreter
         from mla_core.testing.variants import record_variants
 
+        interpreter.enlarge_tiles()
         variants = cleanup.enter_context(record_variants())
 
     probe = (
@@ -194,6 +204,9 @@ def exercise(engine, model, folder, outcome, cleanup):
     if "short chunks" in extras:  # They fill a step, and all are absorbed.
         ask("watch_memory")
         vllm_engine.generate(llm, [[token] * (agreement.STEP_TOKENS // 4) for token in range(2, 6)])
+    if "sharers" in extras:
+        for batch in agreement.sharers(llm.model_config.get_vocab_size()):
+            outcome.sharers = vllm_engine.generate(llm, batch)
     if "kimi query" in extras:
         outcome.query_error = ask("kimi_query_error")
     outcome.steps = ask("steps")

@@ -55,6 +55,7 @@ def in_blocks(weight):
 
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
+    "long": functools.partial(checkpoints.published, model="deepseek-v3", heads=16),
     "narrow": functools.partial(narrow, checkpoints.deepseek),
     "mtp": functools.partial(checkpoints.deepseek, mtp=True),
     "scales": functools.partial(checkpoints.deepseek, scales=True),

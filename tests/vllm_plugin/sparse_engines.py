@@ -68,6 +68,10 @@ class SparseProbe(Probe):
 
 
 def start(model, **options):
+    if not ON_GPU:
+        from ci import interpreter  # Triton must be imported after the engine's variables are set.
+
+        interpreter.enlarge_tiles()
     vllm_engine.load_classes("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
     return vllm_engine.start(model, **options)
 

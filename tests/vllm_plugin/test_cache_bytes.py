@@ -16,7 +16,7 @@ import mla_core as mla
 from mla_core.formats.elements import FP4, to_fp4
 from mla_core.formats.tokens import quantise
 from mla_core.runtime.checks import FP8
-from mla_core.testing.pools import PORTABLE_TOKENS, all_bytes, junk_cache, varied_keys
+from mla_core.testing.pools import OTHER_TOKENS, all_bytes, junk_cache, varied_keys
 
 pytestmark = [
     pytest.mark.slow,
@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.usefixtures("seed"),
 ]
 
-SPECS = PORTABLE_TOKENS | {"656": mla.CacheSpec(dtype=FP8, format="fp8_ds_mla")}
+SPECS = OTHER_TOKENS | {"656": mla.CacheSpec(dtype=FP8, format="fp8_ds_mla")}
 SLOTS = 32
 
 

@@ -17,10 +17,14 @@ pytestmark = pytest.mark.slow
 
 if ON_GPU:
     UNAVAILABLE = {"data-parallel": "its second rank is a fork, which CUDA does not survive"}
+    if torch.cuda.get_device_capability() != (9, 0):
+        by_default = ["sharing", "fp8-linear-extend", "block-fp8-extend"]
+        UNAVAILABLE |= dict.fromkeys(by_default, "only on Hopper does the core prefill by default")
 else:
     UNAVAILABLE = {
         "ragged-mtp": "vLLM trims drafts only under CUDA graphs",
         "invariant-fp8-mtp": "vLLM's own ops are batch-invariant only on a GPU",
+        "sharing": "here a shorter prefix repays sharing, and the plain engine has that",
         "offload": "vLLM offloads only from a GPU",
         "fp8-mtp": "only on Hopper could a default choose the FP8 query",
     }
@@ -92,6 +96,7 @@ def with_fp8_keys(model):
 BLOCK_FP8 = {"up_projections": {torch.float8_e4m3fn}, "experts": [torch.float8_e4m3fn] * 2}
 FACTS = {
     "plain": {"page_sizes": {64}, "layers": {"FusedAttention"}},
+    "sharing": {"graphs": "FULL_AND_PIECEWISE", "prefix_caching": True},
     "segmented-mtp": {"page_sizes": {16}, "layers": {"FusedAttention"}, "compilation": "VLLM_COMPILE"},
     "ragged-mtp": {"graphs": "FULL_AND_PIECEWISE", "prefill_backends": {"MLA_CORE"}},
     "shuffled-fp8": {"page_sizes": {32}, "fp8_query": {False}},
@@ -111,9 +116,9 @@ FACTS = {
     "narrow-weights": {"up_projections": {torch.int8, torch.float8_e4m3fn}},
     "narrow-weights-extend": {"up_projections": {torch.int8, torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
     "fp8-linear": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"FLASH_ATTN"}},
-    "fp8-linear-extend": {"up_projections": {torch.float8_e4m3fn}, "prefill_backends": {"MLA_CORE"}},
+    "fp8-linear-extend": {"up_projections": {torch.float8_e4m3fn}},
     "block-fp8": BLOCK_FP8 | {"prefill_backends": {"FLASH_ATTN"}},
-    "block-fp8-extend": BLOCK_FP8 | {"prefill_backends": {"MLA_CORE"}},
+    "block-fp8-extend": BLOCK_FP8,
     "kimi-k3": {"layers": {"MultiHeadLatentAttention"}, "output_gates": {True}},
     "kimi": {"layers": {"MultiHeadLatentAttention"}, "heads": {6}, "prefill_backends": {"MLA_CORE"}},
 }
@@ -148,6 +153,21 @@ def test_quantised_weights_expand_a_cached_prefix(name, outcome):
     assert last.cached_tokens >= 96
     assert len(last.prompt) - last.cached_tokens > 128
     assert outcome(name).steps["prefill over a prefix"] > 0
+    assert (outcome(name).steps["our prefill"] > 0) == name.endswith("-extend")
+
+
+@each("sharing" if ON_GPU else "plain")
+def test_by_default_a_shared_prefix_is_expanded_once_and_read_once(name, outcome, checkpoint):
+    steps, reference = outcome(name).steps, agreement.load_reference(checkpoint(ENGINES[name].checkpoint))
+    ours = agreement.compare(reference, outcome(name).sharers[:4])
+    print(f"{name}: {ours}, in {steps}")
+    assert steps["our prefill"] == steps["with prefill"]
+    assert steps["shared extend"] > 0
+    assert steps["shared decode"] >= agreement.NEW_TOKENS / 2
+    if ON_GPU:
+        assert ours.gap <= 1.5 * agreement.compare(reference, outcome("long").sharers[:4]).gap
+    else:
+        assert ours.worst_gap < 1e-4
 
 
 @each("kimi", "kimi-k3")
@@ -226,7 +246,7 @@ def test_a_crowd_changes_the_bits_only_without_batch_invariance(name, outcome):
 @each(*[name for name, engine in ENGINES.items() if "MLA_KERNELS" not in engine.variables])
 def test_no_kernel_is_compiled_after_start_up(name, outcome):
     """The interpreter compiles nothing, but shows where a GPU would."""
-    assert {"plan_balanced", "plan_invariant"} & outcome(name).early_kernels.keys()
+    assert {"plan_balanced", "plan_sharing", "plan_invariant"} & outcome(name).early_kernels.keys()
     assert outcome(name).late_kernels == {}
 
 

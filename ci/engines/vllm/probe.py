@@ -11,6 +11,8 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ci.engines import paths
+
 
 class Probe:
     vllm_config: Any
@@ -56,28 +58,40 @@ class Probe:
         )
 
     def watch_steps(self) -> None:
-        """From now on, counts the dummy batches, and the kinds of batch that the builders are given."""
+        """From now on, counts the dummy batches, and the kinds of batch that the builders are given.
+
+        Short prompts then fall on both sides of the break-even.
+        """
         if hasattr(self, "_steps"):
             return self._steps.clear()
         self._steps: Counter[str] = Counter()
         dummy_batch = self.execute_dummy_batch
+        if "mla_core" in sys.modules:
+            paths.expand_sooner()
 
         def count_dummy_batch() -> None:
             self._steps["dummy"] += 1
             dummy_batch()
 
-        def count(build: Any, micro_batch: int, *args: Any, **kwargs: Any) -> Any:
+        def count(builder: Any, build: Any, micro_batch: int, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(builder, "planner"):  # It still has the last step's plan.
+                self._steps["shared decode"] += paths.shared_rows(builder.planner) > 0
             metadata = build(*args, **kwargs)
             if prefill := getattr(metadata, "prefill", None):
                 self._steps["with prefill"] += 1
                 self._steps["prefill over a prefix"] += getattr(prefill, "chunked_context", None) is not None
+            if extend := getattr(metadata, "extend", None):
+                self._steps["our prefill"] += 1
+                self._steps["shared extend"] += any(
+                    group.page_table is not metadata.prefill.block_table for group in extend._groups
+                )
             self._steps["second micro-batch"] += micro_batch
             return metadata
 
         self.execute_dummy_batch = count_dummy_batch
         for group in itertools.chain(*self.model_runner.attn_groups):
             for micro_batch, builder in enumerate(group.metadata_builders):
-                builder.build = functools.partial(count, builder.build, micro_batch)
+                builder.build = functools.partial(count, builder, builder.build, micro_batch)
 
     def steps(self) -> Counter[str]:
         return self._steps.copy()

@@ -12,7 +12,8 @@ import mla_core as mla
 from mla_vllm import NAME
 from mla_vllm.backend import fusion, refusals
 from mla_vllm.backend.memory import FP8, EngineMemory, Query
-from mla_vllm.backend.metadata import SHORT_EXTEND, Builder, Metadata
+from mla_vllm.backend.metadata import Builder, Metadata
+from mla_vllm.backend.routing import SHORT_EXTEND
 
 
 class Backend(MLACommonBackend):
@@ -66,34 +67,50 @@ class Impl(EngineMemory, MLACommonImpl):
         super().__init__(*args, **kwargs)
         config, self.batch_invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
         self.decode_heads = self.num_heads * self.dcp_world_size  # A rank attends to its keys for the heads of all.
-        self.planner_options = self._planner_options(config)
         # An FP8 query has one static scale, which nothing calibrates after absorption, so only "on" asks for it.
         self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.cache_dtype == FP8
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
+        self.shares_prefixes = bool(config.cache_config.enable_prefix_caching) and mla.settings.share_prefixes()
+        self.prefers_our_prefill = config.attention_config.mla_prefill_backend is None and self._is_prefill_faster()
+        self.planner_options = self._planner_options(config)
+        # vLLM's trial run holds so much for the expanded keys and values, while it asks the backend to reserve its own.
+        keys = Builder.determine_chunked_prefill_workspace_size(config)
+        self.trial_bytes = keys * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.dtype.itemsize
         # vLLM settles the page size later; the scratch does not depend on it.
         self.scratch_bytes = mla.workspace_bytes(self.spec(64), **self.planner_options)
         fusion.watch_for_layers()
+
+    def _is_prefill_faster(self) -> bool:
+        try:
+            choice = mla.choose_prefill(self.spec(64), (self.qk_nope_head_dim, self.v_head_dim), self.device)
+        except ValueError:  # The core's prefill takes no such heads.
+            return False
+        return choice.warning is None and self.dcp_world_size == 1
 
     def _planner_options(self, config: VllmConfig) -> dict[str, Any]:
         scheduler, padded = config.scheduler_config, config.compilation_config.max_cudagraph_capture_size or 0
         requests = max(scheduler.max_num_seqs, padded)
         tokens = max(scheduler.max_num_batched_tokens, padded, requests * max_decode_query_len(config))
         sizes = {"heads": self.decode_heads, "max_requests": requests, "max_tokens": tokens}
-        return sizes | {"device": self.device, "batch_invariant": self.batch_invariant}
+        pays = mla.sharing_pays(self.spec(64), self.decode_heads, max_decode_query_len(config), self.query_dtype)
+        shares = self.shares_prefixes and pays and self.dcp_world_size == 1
+        return sizes | {"device": self.device, "batch_invariant": self.batch_invariant, "share_prefixes": shares}
 
     def reserve_workspace(self) -> None:
-        """vLLM's trial run expands a prefill, and so misses the absorbed queries and results of a step that is not."""
+        """vLLM's trial run expands a prefill in its own way. It misses `extend`, and a step that is absorbed."""
         super().reserve_workspace()
         sizes, world = self.planner_options, self.dcp_world_size
-        if self.batch_invariant or self.adapted:
-            tokens = sizes["max_tokens"]
-        elif world > 1:
-            tokens = min(sizes["max_tokens"], sizes["max_requests"] * SHORT_EXTEND)
-        else:
-            return
+        tokens = sizes["max_tokens"]
+        if world > 1 and not (self.batch_invariant or self.adapted):
+            tokens = min(tokens, sizes["max_requests"] * SHORT_EXTEND)
         # Between ranks, the result is copied once more, and a rank's own heads are held twice beside it.
         heads = 2 * self.num_heads if world == 1 else 3 * self.decode_heads + 2 * self.num_heads
-        torch.empty(tokens, heads, self.head_size, dtype=self.dtype, device=self.device)
+        size = tokens * heads * self.head_size * self.dtype.itemsize
+        if world == 1:
+            widths = {"nope_dim": self.qk_nope_head_dim, "value_dim": self.v_head_dim}
+            extend = mla.extend_bytes(self.spec(64), self.num_heads, tokens, self.device, **widths)
+            size = max(size, 0 if self.batch_invariant else extend) - self.trial_bytes
+        torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)
 
     def forward_mqa(self, q: Query, kv_cache: torch.Tensor, attn_metadata: Metadata, layer: Any) -> Any:
         first, sharded = q[0] if isinstance(q, tuple) else q, self.dcp_world_size > 1
@@ -120,7 +137,7 @@ class Impl(EngineMemory, MLACommonImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
     ) -> None:
-        if attn_metadata.extend is None:
+        if attn_metadata.extend is None or output_scale is not None:  # That comes only without a prefix.
             super().forward_mha(q, kv_c_normed, k_pe, kv_cache, attn_metadata, k_scale, output, output_scale)
         else:
             cache, out = self.cache(kv_cache, k_scale), output.view(-1, self.num_heads, self.v_head_dim)

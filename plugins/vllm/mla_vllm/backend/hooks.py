@@ -70,6 +70,7 @@ def adapt(layer: Any) -> None:
         return
     for target, hook in KIMI_HOOKS.items():
         wrap(target, hook)
+    layer.impl.trial_bytes = 0
     layer.rotary = layer.rotary_emb and fusion.rotary_of(layer.rotary_emb)
 
     def reserve_once(*unused: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
     MLACommonMetadata,
     MLACommonMetadataBuilder,
     QueryLenSupport,
@@ -18,14 +19,13 @@ from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadat
 
 import mla_core as mla
 from mla_vllm import NAME
-from mla_vllm.backend import lora
+from mla_vllm.backend import lora, routing
 from mla_vllm.backend.fusion import FusedAttention
 from mla_vllm.backend.memory import FP8
+from mla_vllm.backend.routing import SHORT_EXTEND, Route
 
 logger = init_logger("vllm.mla_core")  # vLLM prints only the loggers under its own name.
 
-# Up to this many new tokens, attending to the latents costs less than expanding a long prefix.
-SHORT_EXTEND = 128
 FEW_ROWS = 32  # Up to here a 16-bit query over an FP8 cache is about as fast as an FP8 one.
 
 
@@ -58,10 +58,15 @@ class Builder(MLACommonMetadataBuilder):
         world = layer.impl.dcp_world_size  # A connector may have changed the interleave since the layers were made.
         self.shard = mla.Shard(layer.impl.dcp_rank, world, self.cp_kv_cache_interleave_size) if world > 1 else None
         self.planner = mla.MetadataBuilder(self.spec, **layer.impl.planner_options)
-        self.our_prefill = layer.prefill_backend.get_name() == NAME
+        # Other layers, such as Kimi's, call the prefill backend themselves.
+        self.impl, is_shared = layer.impl, isinstance(layer, MLAAttention)
+        self.our_prefill = layer.prefill_backend.get_name() == NAME or (is_shared and self.impl.prefers_our_prefill)
+        self.shares_extends = (
+            self.impl.shares_prefixes and is_shared and (self.our_prefill or self.spec.layout != "plain")
+        )
         if layer.impl.batch_invariant:  # Where the scheduler cuts a prompt would show in the bits of any prefill.
             self.reorder_batch_threshold = self.planner.max_tokens
-        self.short_extend = self.reorder_batch_threshold
+        self.usual_threshold = self.reorder_batch_threshold
         self.lora_projection = next((layer.kv_b_proj for layer in layers if lora.is_adapted(layer)), None)
         self._warm_up(layer, layer.impl)
 
@@ -82,6 +87,7 @@ class Builder(MLACommonMetadataBuilder):
             shard=self.shard,
         )
         logger.info_once("MLA_CORE: %s", choice.summary)
+        logger.info_once("MLA_CORE: prefill by %s", NAME if self.our_prefill else layer.prefill_backend.get_name())
         if choice.warning:
             logger.warning_once("MLA_CORE: %s", choice.warning)
         is_wide = impl.cache_dtype == FP8 != impl.query_dtype and impl.decode_heads * self.decode_len > FEW_ROWS
@@ -100,10 +106,9 @@ class Builder(MLACommonMetadataBuilder):
         return max_decode_query_len(vllm_config)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
-        if self.lora_projection is not None and common_attn_metadata.max_query_len > self.short_extend:
-            absorb_all = lora.is_active(self.lora_projection)
-            self.reorder_batch_threshold = self.planner.max_tokens if absorb_all else self.short_extend
+        self.reorder_batch_threshold, shared_prefixes = self._route(common_attn_metadata)
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        self.reorder_batch_threshold = self.usual_threshold
         metadata.plan = functools.partial(self._plan, common_attn_metadata, metadata.num_decodes)
         # Under context parallelism, vLLM's own prefill gathers a prefix from all ranks.
         if (prefill := metadata.prefill) is None or self.shard:
@@ -112,8 +117,18 @@ class Builder(MLACommonMetadataBuilder):
         # vLLM's own prefill reads a prefix as plain rows.
         if self.our_prefill or (prefixes and self.spec.layout != "plain"):
             lens = prefill.query_lens_cpu, prefixes or [0] * metadata.num_prefills
-            metadata.extend = mla.ExtendPlan(self.spec, prefill.block_table, *lens, heads=self.num_heads)
+            options = {"heads": self.num_heads, "shared_prefixes": shared_prefixes}
+            metadata.extend = mla.ExtendPlan(self.spec, prefill.block_table, *lens, **options)
         return metadata
+
+    def _route(self, batch: CommonAttentionMetadata) -> Route:
+        if batch.max_query_len <= self.decode_len or batch.causal is False or self.impl.batch_invariant:
+            return Route(self.usual_threshold, [])
+        if self.lora_projection is not None and lora.is_active(self.lora_projection):
+            return Route(self.planner.max_tokens, [])
+        if self.shard:  # The costs leave out what ranks send one another, and the reserved memory counts on this.
+            return Route(self.usual_threshold, [])
+        return routing.choose(batch, self.spec, self.impl, self.decode_len, self.shares_extends)
 
     def _plan(self, batch: CommonAttentionMetadata, decodes: int) -> mla.Step:
         longest = max(batch.max_query_len, 1)

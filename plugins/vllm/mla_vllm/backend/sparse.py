@@ -22,7 +22,7 @@ import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME, rules
 from mla_vllm.backend import lora, refusals
 from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
-from mla_vllm.backend.metadata import SHORT_EXTEND
+from mla_vllm.backend.routing import SHORT_EXTEND
 from mla_vllm.rules import DROP
 
 logger = init_logger("vllm.mla_core")
