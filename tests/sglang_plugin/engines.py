@@ -26,6 +26,7 @@ TEXT_ONLY = EAGER_PREFILL | {"enable_multimodal": False}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
 OFFLOAD = {"cpu_offload_gb": 1}  # More than the model has.
 KIMI = {"trust_remote_code": True, "max_mamba_cache_size": 64}
+LONG = {"context_length": 4096, "max_total_tokens": 8192, "max_running_requests": 16, "cuda_graph_bs_decode": [4, 16]}
 NO_OVERLAP = {"disable_overlap_schedule": True}
 NO_STATES = EAGER_PREFILL | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
 SPLIT = TWO_ATTENTION_RANKS | {"enable_two_batch_overlap": True, "moe_dense_tp_size": 1}
@@ -47,6 +48,7 @@ class Engine:
 
 ENGINES = {
     "plain": Engine("deepseek", {"enable_mixed_chunk": True}, REFERENCE),
+    "sharing": Engine("long", LONG),
     "segmented-mtp": Engine("mtp", MTP, SEGMENTED | {"MLA_PAGE_SIZE": "16"}),
     "plain-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 1}, REFERENCE),
     "shuffled-tree": Engine("mtp", TREE | EAGER_PREFILL | {"page_size": 16}, SHUFFLED),
@@ -94,7 +96,7 @@ ENGINES |= MORE_ENGINES
 
 
 def stock(checkpoint):
-    options = EAGER_PREFILL | {"attention_backend": "triton"} | (KIMI if checkpoint == "kimi" else {})
+    options = EAGER_PREFILL | {"attention_backend": "triton"} | {"kimi": KIMI, "long": LONG}.get(checkpoint, {})
     return Engine(checkpoint, options, brief=True)
 
 
@@ -107,6 +109,7 @@ class Outcome:
     mixed: list  # Completions without log-probabilities: SGLang mixes no batch that asks for them.
     alone: list  # The first batch again, one request at a time.
     adapted: list  # With the adapter.
+    sharers: list  # Of one long prefix.
 
 
 def with_paths(engine, checkpoint):
@@ -170,7 +173,10 @@ def drive(engine, model, folder, options, both_up=None):
         for prompt in first:
             generate([prompt], into=alone)
 
-    mixed = []
+    mixed, sharers = [], []
+    if engine.checkpoint == "long" or ("enable_mixed_chunk" in engine.options and not ON_GPU):
+        for batch in agreement.sharers(512):
+            generate(batch, into=sharers)
     if "enable_mixed_chunk" in engine.options:
         prompts = [prompt[::-1] for prompt in first]
         answers = llm.generate(input_ids=prompts, sampling_params=sglang_engine.request(prompts)["sampling_params"])
@@ -185,6 +191,7 @@ def drive(engine, model, folder, options, both_up=None):
         mixed,
         alone,
         adapted,
+        sharers,
     )
     print(sorted(outcome.events), flush=True)  # Into the log, for whoever has to explain a failure.
     return outcome

@@ -137,6 +137,7 @@ def as_kimi_k25(path):
 
 CHECKPOINTS = {
     "deepseek": checkpoints.deepseek,
+    "long": functools.partial(checkpoints.published, model="deepseek-v3", heads=16),
     "mtp": mtp,
     "scales": scales,
     **{name: functools.partial(quantised, dtype=dtype) for name, dtype in BYTES.items()},

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 IN_BFLOAT16 = ("mistral-small-4", "mistral-large-3", "bailing-v3")
 UNAVAILABLE = {}
 if not ON_GPU:
+    UNAVAILABLE["sharing"] = "here a shorter prefix repays sharing, and the plain engine has that"
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
     UNAVAILABLE["fp8-weights"] = "SGLang's FP8 matrix products and its offloading need CUDA"
     UNAVAILABLE["kimi-no-overlap"] = "a CPU never overlaps, so this is the engine called kimi"
@@ -116,11 +117,25 @@ def test_mixed_batches_choose_the_tokens_of_transformers(name, outcome, checkpoi
     assert result.equal_tokens >= result.tokens * (0.9 if ON_GPU else 1)  # bfloat16 turns some near-ties.
 
 
+@each("sharing" if ON_GPU else "plain")
+def test_by_default_a_shared_prefix_is_expanded_once_and_read_once(name, outcome, checkpoint):
+    """On a CPU the references decode, which make no plan."""
+    reference = agreement.load_reference(checkpoint(ENGINES[name].checkpoint))
+    ours = agreement.compare(reference, outcome(name).sharers[1:5])
+    print(f"{name}: {ours}")
+    assert {"shared extend", *["shared decode"] * ON_GPU} <= outcome(name).events
+    if ON_GPU:
+        assert ours.gap <= 1.5 * agreement.compare(reference, outcome("stock-long").sharers[1:5]).gap
+    else:
+        assert ours.worst_gap < 1e-4
+
+
 ALL_PATHS = {"absorbed decode", "absorbed extend", "expanded prefill", "expanded extend"}
 TREE_PATHS = {"shared trunk", "tree mask", *ALL_PATHS}
 SHARD_PATHS = {"shard", *ALL_PATHS - {"expanded extend"}}
 EVENTS = {
     "plain": {"plain pages of 64", "mode MIXED", *ALL_PATHS},
+    "sharing": ALL_PATHS,
     "segmented-mtp": {
         "segmented pages of 16",
         "rows refused",

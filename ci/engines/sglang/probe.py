@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 from sglang.srt.managers import scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -15,8 +16,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from triton.runtime.autotuner import Autotuner
 
 import mla_sglang
+from ci.engines import paths
 from ci.engines.sglang import stand_ins
 from ci.engines.sglang.wire import LoopbackWire
+
+_builders: list[Any] = []
 
 
 def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) -> None:
@@ -50,7 +54,14 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
         """From the first backend on, since a graph's replay runs none of these."""
         from mla_sglang.backend import attention
 
-        _expand_sooner(attention)
+        paths.expand_sooner()
+        attention.GRAPH_WORK = 16 * 128 * 128
+        watch(ModelRunner, "forward", _sharing)
+        watch(
+            attention.mla.ExtendPlan,
+            "__init__",
+            lambda *_, shared_prefixes=(), **__: ["shared extend"] * bool(shared_prefixes),
+        )
         watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
         watch(attention.Backend, "forward_decode", _alignment)
         watch(attention.Backend, "forward_decode", _query_scaling)
@@ -85,10 +96,11 @@ def _keep_one_config(kernel: Any, *args: Any, **options: Any) -> list[str]:
     return []
 
 
-def _expand_sooner(attention: Any) -> None:
-    """Moves the break-evens down to where short prompts fall on both sides of them."""
-    attention.mla.decode_is_cheaper = lambda spec, query_len, prefix_len, **sizes: query_len < 100
-    attention.GRAPH_WORK = 16 * 128 * 128
+def _sharing(*args: Any, **options: Any) -> list[str]:
+    """A replay runs none of the backend, so this looks at the plans that the last step left."""
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        return []
+    return ["shared decode"] * any(map(paths.shared_rows, _builders))
 
 
 def _path(name: str, backend: Any) -> list[str]:
@@ -118,7 +130,8 @@ def _weights(backend: Any, *args: Any) -> list[str]:
     return [f"kv_b_proj in {layer.kv_b_proj.weight.dtype}", *["offloaded"] * offloaded]
 
 
-def _builder_options(*args: Any, batch_invariant: bool = False) -> list[str]:
+def _builder_options(builder: Any, *args: Any, batch_invariant: bool = False, **options: Any) -> list[str]:
+    _builders.append(builder)
     return ["invariant plan" if batch_invariant else "balanced plan"]
 
 

@@ -9,12 +9,12 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.models.deepseek_common.utils import _get_llama_4_scaling
-from sglang.srt.runtime_context import attention_backends, get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import attention_backends, get_exec, get_memory, get_parallel, get_spec
 
 import mla_core as mla
 from mla_sglang import NAME, arguments, rules
 from mla_sglang.backend import layers
-from mla_sglang.backend.metadata import Metadata, count_pairs, should_expand, uses_adapters
+from mla_sglang.backend.metadata import Metadata, can_expand, count_pairs, sharable, should_expand, uses_adapters
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Backend(AttentionBackend):
         self.head_dims = (first.qk_nope_head_dim, first.v_head_dim) if expands else None
         world = get_parallel().attn_dcp_size
         self.shard = mla.Shard(get_parallel().attn_dcp_rank, world) if world > 1 else None
+        self.shares_prefixes = not get_memory().disable_radix_cache and mla.settings.share_prefixes() and world == 1
         self.query_scaling = layers.query_scaling(runner.model)
         self.has_adapters = expands and any(layer.has_adapters for layer in self.layers)
         self.ahead, self.draft_steps = ahead, drafting.speculative_num_steps
@@ -55,6 +56,9 @@ class Backend(AttentionBackend):
         self.spec = mla.CacheSpec(runner.page_size, *widths, runner.kv_cache_dtype, layout)
         # No static scale is known to hold an absorbed query, so it is quantised only on request.
         self.q_scale = 1.0 if self.spec.is_fp8 and mla.settings.fp8_query() else None
+        decode_len = drafting.speculative_num_draft_tokens or 1
+        shape = (self.spec, self.heads, decode_len, FP8 if self.q_scale else runner.dtype)
+        self.shares_decodes = self.shares_prefixes and mla.sharing_pays(*shape)
         self.caches: dict[int, mla.KVCache] = {}
         self.key_scales = {attention.layer_id: _key_scale(attention, self.device) for _, attention in self.layers}
         self.up_projection = functools.cache(lambda linear: functools.partial(self._up_project, linear))
@@ -74,12 +78,13 @@ class Backend(AttentionBackend):
         if get_exec().graph.enable_torch_compile:  # A trace would keep one step's plan for all.
             self.forward_decode = torch.compiler.disable(self.forward_decode)  # type: ignore[method-assign]
         if not runner.is_draft_worker:
-            self._warm_up(runner.dtype, drafting.speculative_num_draft_tokens or 1)
+            self._warm_up(runner.dtype, decode_len)
 
     def _new_builder(self, part: int, size: int) -> mla.MetadataBuilder:
         """Each part of a step needs a builder of its own. Under --dcp-size, a rank attends with its group's heads."""
         heads = self.heads * (self.shard.world if self.shard else 1)
-        return mla.MetadataBuilder(self.spec, heads, size, size, self.device, batch_invariant=self.deterministic)
+        modes = {"batch_invariant": self.deterministic, "share_prefixes": self.shares_decodes}
+        return mla.MetadataBuilder(self.spec, heads, size, size, self.device, **modes)
 
     def _warm_up(self, dtype: torch.dtype, decode_len: int) -> None:
         layer, prefills = self.layers[0], attention_backends()[0] == NAME
@@ -120,7 +125,8 @@ class Backend(AttentionBackend):
         lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
         if batch.global_num_tokens_cpu is not None or self.heads * count_pairs(*lens) <= GRAPH_WORK:
             return True
-        return not should_expand(self, *lens, uses_adapters(self, batch))
+        may_share = sum(map(bool, sharable(self, *lens))) > 1
+        return not (can_expand(self, lens[1], uses_adapters(self, batch)) and (may_share or should_expand(self, *lens)))
 
     def init_forward_metadata_in_graph(self, batch: Any) -> None:
         if not batch.forward_mode.is_idle():

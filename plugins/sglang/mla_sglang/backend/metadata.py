@@ -22,7 +22,7 @@ class Keys(NamedTuple):
 class Metadata:
     """Copies what it needs of the batch at once, since the overlap scheduler goes on to change its tables.
 
-    Nothing here waits for the device, so a graph can hold all of it.
+    Nothing of the absorbed path waits for the device, so a graph can hold all of it.
     """
 
     def __init__(self, backend: Any, batch: Any) -> None:
@@ -94,13 +94,23 @@ class Metadata:
         return self._steps
 
     @functools.cached_property
+    def shared_prefixes(self) -> list[tuple[list[int], int]]:
+        """Finding them may wait for the device."""
+        assert self.host_lens
+        backend, table = self.backend, self.parts[0].page_table
+        return mla.find_shared_prefixes(backend.spec, table, sharable(backend, *self.host_lens), heads=backend.heads)
+
+    @functools.cached_property
     def extend_plan(self) -> mla.ExtendPlan:
         assert self.host_lens
-        return mla.ExtendPlan(self.backend.spec, self.parts[0].page_table, *self.host_lens, heads=self.backend.heads)
+        batch = self.backend.spec, self.parts[0].page_table, *self.host_lens
+        return mla.ExtendPlan(*batch, heads=self.backend.heads, shared_prefixes=self.shared_prefixes)
 
     @functools.cached_property
     def expands(self) -> bool:
-        return self.host_lens is not None and should_expand(self.backend, *self.host_lens, self.uses_adapters)
+        if self.host_lens is None or not can_expand(self.backend, self.host_lens[1], self.uses_adapters):
+            return False
+        return should_expand(self.backend, *self.host_lens, self.shared_prefixes)
 
 
 def _uniform(page_table: torch.Tensor, kv_lens: torch.Tensor, width: int) -> Keys:
@@ -117,13 +127,18 @@ def uses_adapters(backend: Any, batch: Any) -> bool:
     return backend.has_adapters and any(batch.lora_ids or ())
 
 
-def should_expand(backend: Any, news: list[int], prefixes: list[int], adapters: bool = False) -> bool:
-    """A batch takes one path. It is judged as one request, with as many queries as its average key meets.
+def sharable(backend: Any, news: list[int], prefixes: list[int]) -> list[int]:
+    """The prefixes worth comparing. The decodes of a mixed batch would make every step wait."""
+    return [prefix if backend.shares_prefixes and new > 1 else 0 for new, prefix in zip(news, prefixes, strict=True)]
 
-    Cached tokens cannot be expanded if other ranks hold some, or with adapters, which SGLang picks for new tokens only.
-    """
-    if backend.head_dims is None or ((adapters or backend.shard) and any(prefixes)):
-        return False
-    queries = count_pairs(news, prefixes) // (sum(news) + sum(prefixes))
+
+def can_expand(backend: Any, prefixes: list[int], adapters: bool) -> bool:
+    """Not cached tokens if other ranks hold some, or with adapters, which SGLang picks for new tokens only."""
+    return backend.head_dims is not None and not ((adapters or backend.shard) and any(prefixes))
+
+
+def should_expand(backend: Any, news: list[int], prefixes: list[int], shared_prefixes: Any = None) -> bool:
+    """A batch takes one path."""
     sizes = {"heads": backend.heads, "nope_dim": backend.head_dims[0], "value_dim": backend.head_dims[1]}
-    return not mla.decode_is_cheaper(backend.spec, queries, sum(prefixes), **sizes)
+    among = [0, len(news)]
+    return mla.count_absorbed(backend.spec, news, prefixes, **sizes, shared_prefixes=shared_prefixes, among=among) == 0
