@@ -56,7 +56,7 @@ def portable(device: Device, key_width: int, own_width: int, value_width: int) -
 
 def chunk_tokens(heads: int) -> int:
     """At most 512 MB of DeepSeek's expanded keys and values. The GPU would outrun the host on a smaller chunk."""
-    return max(min((1 << 20) // heads, 1 << 15) // 128, 1) * 128
+    return max(min((1 << 20) // heads, 1 << 16) // 128, 1) * 128
 
 
 def splits(device: Device, heads: int, query_lens: list[int], key_lens: list[int], causal: bool) -> int:

@@ -146,15 +146,15 @@ def test_memory_does_not_grow_with_the_prefix(device, heads):
         case.run(plan)
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
-    short, long = extra_bytes(32 << 10), extra_bytes(320 << 10)
-    print(f"{heads} heads: {short} bytes at 32k, {long} at 320k")
+    short, long = extra_bytes(64 << 10), extra_bytes(320 << 10)
+    print(f"{heads} heads: {short} bytes at 64k, {long} at 320k")
     assert long == short < min(640 << 20, mla.extend_bytes(mla.CacheSpec(), heads, 256, device))
 
 
 @pytest.mark.gpu
 def test_a_full_step_of_scattered_sharers_stays_within_extend_bytes(device):
-    pairs = [([0, 2], 40_000)]
-    case = share(make([(4000, 40_000), (1, 0), (4191, 40_000)], device, 16, (128, 128), latent_dim=512), pairs)
+    pairs = [([0, 2], 70_000)]
+    case = share(make([(4000, 70_000), (1, 0), (4191, 70_000)], device, 16, (128, 128), latent_dim=512), pairs)
     plan, out = case.plan(shared_prefixes=pairs), case.q.new_empty(8192, 16, 128)
     case.run(plan, out=out)
     torch.cuda.reset_peak_memory_stats()
