@@ -84,13 +84,13 @@ ENGINES = {
     "narrow-weights-extend": Engine("narrow", NARROW | OUR_PREFILL, REFERENCE),
     "fp8-linear": Engine("fp8-weights", THEIR_PREFILL),
     "fp8-linear-extend": Engine("fp8-weights"),
-    "block-fp8": Engine("block-fp8", THEIR_PREFILL),
-    "block-fp8-extend": Engine("block-fp8"),
+    "block-fp8": Engine("fp8-blocks", THEIR_PREFILL),
+    "block-fp8-extend": Engine("fp8-blocks"),
     "kimi": Engine("kimi-linear", OUR_PREFILL),
     "kimi-k3": Engine("kimi-linear", {"language_model_only": True}, extras=("k3",)),
     "connector": Engine("experts", {"enable_prefix_caching": False}, REFERENCE, ("connector",)),
     "offload": Engine("12-heads", {"kv_offloading_size": 1 / 32, "num_gpu_blocks_override": 16}, extras=("offload",)),
-    "data-parallel": Engine("block-fp8", IN_PROCESS, REFERENCE, ("data-parallel",)),
+    "data-parallel": Engine("fp8-blocks", IN_PROCESS, REFERENCE, ("data-parallel",)),
 }
 
 
@@ -123,7 +123,7 @@ class Outcome:
 
 def run(engine, model, folder):
     outcome = Outcome()
-    if engine.checkpoint == "block-fp8":
+    if engine.checkpoint == "fp8-blocks":
         model = models.as_block_fp8(model, folder / "fp8")
         if not ON_GPU:
             allow_float32_beside_fp8()

@@ -62,7 +62,7 @@ CHECKPOINTS = {
     "mtp-scales": functools.partial(checkpoints.deepseek, mtp=True, scales=True),
     "12-heads": twelve_heads,
     "experts": checkpoints.with_experts,
-    "block-fp8": functools.partial(rounded_to_blocks, checkpoints.with_experts),
+    "fp8-blocks": functools.partial(rounded_to_blocks, checkpoints.with_experts),
     "kimi-linear": checkpoints.kimi_linear,
     "fp8-weights": checkpoints.deepseek,
     "fp8-cache": checkpoints.deepseek,

@@ -94,8 +94,8 @@ def run(engine, model, folder):
     compiled = ask("compiled_kernels")
     batches = sparse_weights.batches(llm.model_config.get_vocab_size())
     completions = [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
-    outcome = Outcome(ask("describe"), completions, compiled, ask("compiled_kernels") - compiled)
-    outcome.replayed_lengths = lengths
+    outcome = Outcome(ask("describe"), completions, early_kernels=compiled, replayed_lengths=lengths)
+    outcome.late_kernels = ask("compiled_kernels") - compiled
     if "speculative_config" in engine.options:
         outcome.accepted_drafts = drafts.accepted_shares(llm)
     if ON_GPU and options.get("attention_backend", "MLA_CORE"):
