@@ -1,6 +1,7 @@
 """Starts the real vLLM, each engine in a process of its own: on the GPU if there is one, else in the interpreter."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "OMP_NUM_THREADS": "1",
+    # Else vLLM gives each compiled model a cache of its own, and every engine compiles the same kernels.
+    "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR") or str(Path.home() / ".triton" / "cache"),
 } | ({} if ON_GPU else {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
 
 OPTIONS: dict[str, Any] = {
