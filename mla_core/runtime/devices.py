@@ -46,6 +46,7 @@ class Device(NamedTuple):
 
 # The interpreter runs programs one after another; a few are enough to split requests as a GPU would.
 CPU = Device("CPU", "cpu", processors=4, shared_bytes=227 * 1024)
+A40 = Device("A40", "sm86", processors=84, shared_bytes=99 * 1024)  # Has the small tiles of SM89, but no FP8.
 
 
 def resolve(device: torch.device | str) -> torch.device:

@@ -11,6 +11,7 @@ from mla_core import CacheSpec
 from mla_core.absorbed.families import FAMILIES
 from mla_core.expanded.prefill import MAX_KEY_WIDTH, MAX_VALUE_WIDTH
 from mla_core.formats.spec import LATENT_DIMS, ROPE_DIMS
+from mla_core.runtime.devices import A40
 from mla_core.testing.offline import GPUS
 from mla_core.testing.pools import OTHER_TOKENS
 from mla_core.tuning import decode as decode_tuning
@@ -191,7 +192,7 @@ INDEXES = [
     Index("gfx942", 64),
     Index("gfx950", 32, 128, all_ops=True),
 ]
-TARGETS = GPUS | {"sm86": GPUS["sm89"]._replace(name="A40", arch="sm86", processors=84)}
+TARGETS = GPUS | {A40.arch: A40}
 
 
 def completing(chosen, candidates):
