@@ -1,4 +1,4 @@
-"""Answers `mla-core info MODEL`: whether each engine takes a model on a GPU, and with what cache and kernels.
+"""For `mla-core info` and `bench`: whether each engine takes a model on a GPU, and with what cache and kernels.
 
 The verdicts are the plugins' own. Each has an entry point in the group `mla_core.engines`, which needs no engine:
 `advise(model, arch, layout, fp8, drafts)` returns the fields of an `Advice`.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mla_core import settings
-from mla_core.absorbed.choice import choose_on, sharing_pays
+from mla_core.absorbed.choice import Choice, choose_on, sharing_pays
 from mla_core.formats.index_keys import KEY_BYTES
 from mla_core.formats.spec import CacheSpec
 from mla_core.layer.section import Section
@@ -35,6 +35,24 @@ class Advice(NamedTuple):
     flags: str
     is_known: bool  # Whether the plugin knows this architecture. Any other is judged once it is built.
     format: str  # Of the cache.
+
+
+class Serving(NamedTuple):
+    """What a plugin would run in a decode step, on each rank."""
+
+    spec: CacheSpec
+    heads: int
+    query_len: int
+    query_dtype: torch.dtype
+    shares: bool  # Whether shared prefixes are read once.
+    top_k: int | None  # None for dense attention, and 0 if a sparse model's config does not say.
+    choice: Choice
+
+
+class Verdict(NamedTuple):
+    engine: str
+    advice: Advice
+    serving: Serving | None  # None if there are refusals.
 
 
 def read_model(path: Path) -> Model:
@@ -61,48 +79,56 @@ def read_model(path: Path) -> Model:
     return Model(str(names[0]).strip(), attention, "float16" if is_half else "bfloat16", text.values)
 
 
-def facts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, drafts: int) -> Iterator[tuple[str, str]]:
-    """Lines for people. `dtype` is the cache's; a 16-bit one is the model's too."""
+def verdicts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, drafts: int) -> list[Verdict]:
+    """One for each engine. `dtype` is the cache's; a 16-bit one is the model's too."""
     checks.integer("--tp", ranks, 1)
     checks.integer("--drafts", drafts, 0)
-    fp8, layout = dtype == checks.FP8, settings.cache_layout()
-    if dtype is not None and not fp8:
-        model = model._replace(dtype=str(dtype).removeprefix("torch."))
+    model, fp8, layout = _in_dtype(model, dtype), dtype == checks.FP8, settings.cache_layout()
     heads = model.config.get("num_attention_heads")
     if model.attention in ("mla", "sparse") and heads % ranks:  # type: ignore[operator]
         raise ValueError(f"--tp is {ranks}; it must divide the model's {heads} heads")
-    yield "model", f"{model.architecture} in {model.dtype}"
+    found = []
     for engine in sorted(entry_points(group="mla_core.engines"), key=lambda point: point.name, reverse=True):
-        advice = Advice(**engine.load()(model, gpu.arch, layout, fp8, drafts))
+        advice, serving = Advice(**engine.load()(model, gpu.arch, layout, fp8, drafts)), None
         try:
-            details = [] if advice.refusals else [*_serving(model, advice, gpu, ranks, fp8, drafts)]
+            serving = None if advice.refusals else _serving(model, advice.format, gpu, ranks, fp8, drafts)
         except ValueError as error:
             advice.refusals.append(f"the kernels do not take its cache: {error}")
-        if advice.refusals:
-            yield engine.name, f"refuses it: {'; '.join(advice.refusals)}"
-        else:
-            yield engine.name, "takes it" if advice.is_known else "may take it: only the built model can tell"
-            yield from details
+        found.append(Verdict(engine.name, advice, serving))
+    return found
 
 
-def _serving(
-    model: Model, advice: Advice, gpu: Device, ranks: int, fp8: bool, drafts: int
-) -> Iterator[tuple[str, str]]:
+def facts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, drafts: int) -> Iterator[tuple[str, str]]:
+    """The verdicts, as lines for people."""
+    yield "model", f"{model.architecture} in {_in_dtype(model, dtype).dtype}"
+    for engine, advice, serving in verdicts(model, gpu, ranks, dtype, drafts):
+        if serving is None:
+            yield engine, f"refuses it: {'; '.join(advice.refusals)}"
+            continue
+        spec, choice = serving.spec, serving.choice
+        indexer = f", and {KEY_BYTES} more in each that has an indexer" * (serving.top_k is not None)
+        yield engine, "takes it" if advice.is_known else "may take it: only the built model can tell"
+        yield "  flags", advice.flags
+        yield (
+            "  cache",
+            f"{spec.stored_width * spec.dtype.itemsize} bytes a token on every rank, in each MLA layer{indexer}",
+        )
+        yield "  kernels", f"{choice.family}, for {serving.heads} heads ({choice.config})"
+        if choice.warning:
+            yield "  warning", choice.warning
+
+
+def _in_dtype(model: Model, dtype: torch.dtype | None) -> Model:
+    return model if dtype in (None, checks.FP8) else model._replace(dtype=str(dtype).removeprefix("torch."))
+
+
+def _serving(model: Model, format: str, gpu: Device, ranks: int, fp8: bool, drafts: int) -> Serving:
     config, dtype, is_sparse = model.config, getattr(torch, model.dtype), model.attention == "sparse"
     widths, heads = (config["kv_lora_rank"], config["qk_rope_head_dim"]), config["num_attention_heads"] // ranks
-    spec = CacheSpec(
-        settings.page_size() or 64, *widths, checks.FP8 if fp8 else dtype, settings.cache_layout(), advice.format
-    )
+    spec = CacheSpec(settings.page_size() or 64, *widths, checks.FP8 if fp8 else dtype, settings.cache_layout(), format)
     query_dtype = checks.FP8 if spec.takes_scale and settings.fp8_query() else dtype
     shape = (spec, heads, 1 + drafts, query_dtype)
-    shares = settings.share_prefixes() and sharing_pays(*shape)  # Both engines have a prefix cache by default.
+    # Both engines have a prefix cache by default.
+    shares = settings.share_prefixes() and not is_sparse and sharing_pays(*shape)
     choice = choose_on(gpu, *shape, batch_invariant=False, sparse=is_sparse, share_prefixes=shares)
-    indexer = f", and {KEY_BYTES} more in each that has an indexer" * is_sparse
-    yield "  flags", advice.flags
-    yield (
-        "  cache",
-        f"{spec.stored_width * spec.dtype.itemsize} bytes a token on every rank, in each MLA layer{indexer}",
-    )
-    yield "  kernels", f"{choice.family}, for {heads} heads ({choice.config})"
-    if choice.warning:
-        yield "  warning", choice.warning
+    return Serving(*shape, shares, (config.get("index_topk") or 0) if is_sparse else None, choice)

@@ -32,7 +32,7 @@ class Peers:
     """The libraries under `path` (a folder, a vLLM wheel or a zip), or else those of the installed vLLM."""
 
     def __init__(self, device: torch.device, path: Path | None = None) -> None:
-        self.notes: list[str] = []  # Who was left out of the run, and why.
+        self.notes: list[str] = []  # Who was left out of the run and why, and what a peer stands for.
         self._device = device
         self._ops: dict[str, Any] = {}
         self._root = _installed() if path is None else _open(path)
@@ -54,8 +54,11 @@ class Peers:
         return self._ops[name]
 
     def leave_out(self, title: str, reason: str) -> None:
-        if (note := f"Ran without {title}: {reason}.") not in self.notes:
-            self.notes.append(note)
+        self.note(f"Ran without {title}: {reason}.")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def _load(self, library: Library) -> Any | None:
         file, device = self._find(library.file), devices.describe(self._device)

@@ -25,15 +25,15 @@ TIMED_TOKENS = 8192  # Over all the layers of a replay; more would only lengthen
 class SparseBatch(Batch):
     """Each token's list is a random choice, in a random order, of the keys that it may see; -1 fills it up."""
 
-    def __init__(self, case: Case, device: torch.device, pool_tokens: int) -> None:
+    def __init__(self, case: Case, device: torch.device, pool_tokens: int, top_k: int = TOP_K) -> None:
         super().__init__(case, device, pool_tokens)
         page_size, query_len = case.spec.page_size, case.shape.query_len
         generator, lists = torch.Generator(device).manual_seed(2), []
         for pages, length in zip(self.page_table, case.traffic.lengths, strict=True):
             ranks = 1 + torch.rand(query_len, length, generator=generator, device=device)
-            ranks, chosen = ranks.tril_(length - query_len).topk(min(TOP_K, length))
+            ranks, chosen = ranks.tril_(length - query_len).topk(min(top_k, length))
             slots = torch.where(ranks > 0, pages[chosen // page_size] * page_size + chosen % page_size, -1)
-            lists.append(F.pad(slots.int(), (0, TOP_K - slots.shape[1]), value=-1))
+            lists.append(F.pad(slots.int(), (0, top_k - slots.shape[1]), value=-1))
         self.indices = torch.cat(lists)
         self.layers = max(1, min(len(self.caches), TIMED_TOKENS // len(self.q)))
 
@@ -104,48 +104,59 @@ def fa3(ops: Any, indices: torch.Tensor) -> Callable[..., tuple[torch.Tensor, ..
     return attend
 
 
+def ours(batch: SparseBatch) -> Contestant:
+    def launch(layer: int) -> torch.Tensor:
+        return mla.sparse_attention(batch.q, batch.cache(layer), batch.indices, scale=SCALE)
+
+    case = batch.case
+    choice = mla.choose_decode(case.spec, *case.shape, batch.device, case.query_dtype, sparse=True)
+    return Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
+
+
+def fa3_peers(batch: SparseBatch, peers: Peers) -> list[Contestant]:
+    """Counting the lists is not timed."""
+    ops = not batch.case.spec.is_fp8 and peers.ops("fa3")
+    return [_peer("fa3", batch, fa3(ops, batch.indices), batch.q)] if ops else []
+
+
+def flashmla_peers(batch: SparseBatch, peers: Peers) -> list[Contestant]:
+    """Each way in which vLLM gives this input to FlashMLA. Padding the heads is not timed."""
+    spec, heads = batch.case.spec, batch.case.shape.heads
+    if spec.dtype == torch.float16 or heads > 2 * PEER_HEADS:
+        peers.leave_out("FlashMLA in some cells", "its sparse kernels take neither fp16 nor over 128 heads")
+        return []
+    if not (ops := peers.ops("flashmla")):
+        return []
+    padded, prefill = F.pad(batch.q, (0, 0, 0, -heads % PEER_HEADS)), functools.partial(flashmla_prefill, ops)
+    if spec.is_fp8:
+        forms = {"flashmla": len(batch.q), "flashmla-mixed": 1}
+        return [_peer(name, batch, flashmla_decoder(ops, requests), padded) for name, requests in forms.items()]
+    narrow = [_peer("flashmla-narrow", batch, prefill, batch.q)] * (heads in NARROW_HEADS)
+    return [_peer("flashmla", batch, prefill, padded), *narrow]
+
+
+def flops(case: Case, top_k: int) -> int:
+    spec, (heads, query_len) = case.spec, case.shape
+    pairs = sum(min(top_k, length - earlier) for length in case.traffic.lengths for earlier in range(query_len))
+    return 2 * pairs * heads * (spec.width + spec.latent_dim)
+
+
 def _cell(case: Case, options: Options) -> Cell:
     def prepare() -> list[Contestant]:
         batch = SparseBatch(case, options.device, options.pool_tokens)
+        return [*fa3_peers(batch, options.peers), *flashmla_peers(batch, options.peers), ours(batch)]
 
-        def launch(layer: int) -> torch.Tensor:
-            return mla.sparse_attention(batch.q, batch.cache(layer), batch.indices, scale=SCALE)
-
-        choice = mla.choose_decode(case.spec, *case.shape, batch.device, case.query_dtype, sparse=True)
-        ours = Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
-        return [*_peers(batch, options.peers), ours]
-
-    spec, (heads, query_len) = case.spec, case.shape
-    stored_as = spec.format if spec.is_packed else DTYPE_NAMES[spec.dtype]
+    stored_as = case.spec.format if case.spec.is_packed else DTYPE_NAMES[case.spec.dtype]
     table = f"{stored_as} cache, " + (
-        f"under {PEER_HEADS} heads" if heads < PEER_HEADS else f"{PEER_HEADS} heads or more"
+        f"under {PEER_HEADS} heads" if case.shape.heads < PEER_HEADS else f"{PEER_HEADS} heads or more"
     )
-    pairs = sum(min(TOP_K, length - earlier) for length in case.traffic.lengths for earlier in range(query_len))
-    flops = 2 * pairs * heads * (spec.width + spec.latent_dim)
-    return Cell(table, {"shape": str(case.shape), "traffic": case.traffic.name}, prepare, flops=flops)
+    return Cell(table, {"shape": str(case.shape), "traffic": case.traffic.name}, prepare, flops=flops(case, TOP_K))
 
 
-def _peers(batch: SparseBatch, peers: Peers) -> list[Contestant]:
-    """Each way in which vLLM attends to this input. Counting the lists and padding the heads are not timed."""
-    spec, heads = batch.case.spec, batch.case.shape.heads
+def _peer(
+    name: str, batch: SparseBatch, attend: Callable[..., tuple[torch.Tensor, ...]], q: torch.Tensor
+) -> Contestant:
+    def launch(layer: int) -> torch.Tensor:
+        return attend(q, batch.cache(layer), batch.indices)[0][:, : batch.case.shape.heads]
 
-    def peer(name: str, attend: Callable[..., tuple[torch.Tensor, ...]], q: torch.Tensor) -> Contestant:
-        def launch(layer: int) -> torch.Tensor:
-            return attend(q, batch.cache(layer), batch.indices)[0][:, :heads]
-
-        return Contestant(name, "peer", launch, batch.layers, batch.error, PEER_BOUND)
-
-    found = []
-    if not spec.is_fp8 and (ops := peers.ops("fa3")):
-        found.append(peer("fa3", fa3(ops, batch.indices), batch.q))
-    if spec.dtype == torch.float16 or heads > 2 * PEER_HEADS:
-        peers.leave_out("FlashMLA in some cells", "its sparse kernels take neither fp16 nor over 128 heads")
-    elif ops := peers.ops("flashmla"):
-        padded, prefill = F.pad(batch.q, (0, 0, 0, -heads % PEER_HEADS)), functools.partial(flashmla_prefill, ops)
-        if spec.is_fp8:
-            forms = {"flashmla": len(batch.q), "flashmla-mixed": 1}
-            found += [peer(name, flashmla_decoder(ops, requests), padded) for name, requests in forms.items()]
-        else:
-            found.append(peer("flashmla", prefill, padded))
-            found += [peer("flashmla-narrow", prefill, batch.q)] * (heads in NARROW_HEADS)
-    return found
+    return Contestant(name, "peer", launch, batch.layers, batch.error, PEER_BOUND)

@@ -6,6 +6,7 @@ import functools
 import random
 import re
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ MAX_HEADS, MAX_QUERY_LEN, MAX_REQUESTS, MAX_CONTEXT = 1024, 4096, 1 << 14, 1 << 
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": checks.FP8}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_UNITS = {"m": 1 << 20, "k": 1 << 10, "": 1}
 _LONG_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"} | dict.fromkeys(
     ("e4m3", "fp8_e4m3", "float8_e4m3fn"), "fp8"
 )
@@ -59,6 +61,33 @@ def parse_shape(text: str) -> Shape:
     return shape
 
 
+def parse_count(text: str) -> int:
+    """Such as `32768`, `32,768`, `32K` or `0.5m`. k is 1024."""
+    pattern = r"(\d+(?:\.\d+)?|[1-9]\d{0,2}(?:[,_ ]\d{3})+) *([km]?)"
+    if not (match := re.fullmatch(pattern, text.strip().lower())):
+        raise ValueError(f"{text!r} is not a count; it must be one number, such as 64, 32768, 32k or 1m")
+    count = Fraction(re.sub("[,_ ]", "", match[1])) * _UNITS[match[2]]
+    if "." in match[1] and not match[2]:  # 32.768 is a thousand times as much to some.
+        raise ValueError(f"{text!r} is not a count; it must be a whole number")
+    return round(count)
+
+
+def even_traffic(requests: int, context: int, shared: int) -> Traffic:
+    """Requests of exactly `context` tokens, of which the first `shared` are the same in all."""
+    checks.integer("--batch", requests, 1, MAX_REQUESTS)
+    checks.integer("--context", context, 1, MAX_CONTEXT)
+    if shared > context:
+        raise ValueError(
+            f"--shared is {_count(shared)}, but --context is {_count(context)}; the prefix is a part of the context"
+        )
+    name = f"{requests}x{_count(context)}-even" + f", {_count(shared)} shared" * bool(shared)
+    return Traffic(name, (context,) * requests, tuple((request, 0, shared) for request in range(1, requests) if shared))
+
+
+def _count(count: int) -> str:
+    return next(f"{count // size}{unit}" for unit, size in _UNITS.items() if count % size == 0)
+
+
 def parse_traffic(text: str) -> Traffic:
     """`32x4k` is 32 requests of 1k to 7k tokens; in `32x4k-even`, or alone, a request has exactly 4k."""
     name = _squeeze(text)
@@ -68,7 +97,7 @@ def parse_traffic(text: str) -> Traffic:
     if not match:
         names = ", ".join(["skew", *SHARED_TRAFFIC])
         raise ValueError(f"traffic is {text!r}; it must be requests x tokens, such as 64x4k or 64x4k-even, or {names}")
-    requests, mean = int(match[1]), int(match[2]) << {"": 0, "k": 10, "m": 20}[match[3]]
+    requests, mean = int(match[1]), parse_count(match[2] + match[3])
     checks.integer(f"the request count of {name}", requests, 1, MAX_REQUESTS)
     checks.integer(f"the context length of {name}", mean, 1, MAX_CONTEXT)
     spread = 0 if match[4] or requests == 1 else mean * 3 // 4
@@ -140,8 +169,8 @@ class Case:
 
     @property
     def standard(self) -> Case:
-        """The same work as the peers take it: plain pages of 64, and a query of the cache's dtype."""
-        return replace(self, spec=CacheSpec(dtype=self.spec.dtype), query_dtype=self.spec.dtype)
+        """The same work as the peers take it: plain pages of 64, and the cache's usual query dtype."""
+        return replace(self, spec=replace(self.spec, page_size=64, layout="plain"), query_dtype=self.spec.query_dtype)
 
     @property
     def tokens(self) -> int:
@@ -205,7 +234,7 @@ class Batch:
         """
         spec, query_len = self.case.spec, self.case.shape.query_len
         pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.
-        token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.latent_dim))
+        token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.width))
         rows = torch.cat(
             [layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments if part.width], 1
         )

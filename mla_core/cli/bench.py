@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from mla_core.bench import report, results, runner, workloads
 from mla_core.bench.cells import Cell, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
+from mla_core.cli import bench_model
 from mla_core.cli.values import each, new_file, one, user_path
 from mla_core.formats.layouts import LAYOUTS
 from mla_core.kernels.common.numerics import INTERPRETED
@@ -37,11 +38,11 @@ def add_bench(commands: Any) -> None:
     for option, parse, example in (
         ("--shapes", workloads.parse_shape, "heads x query tokens, such as 16x1,128x2"),
         ("--traffic", workloads.parse_traffic, "requests x context, such as 8x2k,64x8k-even,skew"),
-        ("--dtypes", workloads.parse_dtype, "of the cache: bf16, fp16, fp8"),
+        ("--dtypes --dtype", workloads.parse_dtype, "of the cache: bf16, fp16, fp8"),
         ("--layouts", lambda text: checks.choice("layout", text, LAYOUTS), ", ".join(LAYOUTS)),
         ("--page-sizes", _page_size, "in tokens, such as 16,64"),
     ):
-        bench.add_argument(option, nargs="+", action=each(parse), metavar="LIST", help=example)
+        bench.add_argument(*option.split(), nargs="+", action=each(parse), metavar="LIST", help=example)
     dtype = one(workloads.parse_dtype)
     bench.add_argument("--query-dtype", type=dtype, metavar="DTYPE", help="over an fp8 cache (default: fp8)")
     bench.add_argument(
@@ -50,6 +51,7 @@ def add_bench(commands: Any) -> None:
     bench.add_argument("--json", action="store_true", help="print JSON instead of tables")
     bench.add_argument("-o", "--output", type=new_file, metavar="FILE", help="also store the results as JSON")
     _add_plot(bench)
+    bench_model.add_options(bench)
 
 
 def add_report(commands: Any) -> None:
@@ -66,19 +68,11 @@ def _add_plot(command: argparse.ArgumentParser) -> None:
 
 
 def _bench(args: argparse.Namespace) -> None:
-    chosen = {name: getattr(args, name) for name in CHOICES if getattr(args, name)}
-    suites = list(SUITES) if "all" in args.suites else args.suites or ["decode"]
-    for name in chosen:
-        if not any(name in SUITES[suite].takes for suite in suites):
-            takers = ", ".join(suite for suite in SUITES if name in SUITES[suite].takes)
-            raise ValueError(f"--{name.replace('_', '-')} has no effect on {', '.join(suites)}; it is for {takers}")
+    bench_model.check_options(args)
     draw = _plotter(args.plot)
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
     options = Options(device, Peers(device, args.peers))
-    cells: list[tuple[str, Cell]] = []
-    for suite in suites:
-        own = options._replace(**{name: chosen[name] for name in SUITES[suite].takes if name in chosen})
-        cells += [(suite, cell) for cell in SUITES[suite].cells(own)]
+    cells = list(bench_model.cells(args, options) if args.model else _suite_cells(args, options))
     if device.type == "cpu":
         raise ValueError(f"bench needs a GPU, and torch {torch.__version__} finds none; info and report run without")
 
@@ -93,6 +87,18 @@ def _bench(args: argparse.Namespace) -> None:
         measured = runner.run(cells, options, save)
     print(measured.to_json() if args.json else report.render(measured))
     draw(measured)
+
+
+def _suite_cells(args: argparse.Namespace, options: Options) -> Iterator[tuple[str, Cell]]:
+    chosen = {name: getattr(args, name) for name in CHOICES if getattr(args, name)}
+    suites = list(SUITES) if "all" in args.suites else args.suites or ["decode"]
+    for name in chosen:
+        if not any(name in SUITES[suite].takes for suite in suites):
+            takers = ", ".join(suite for suite in SUITES if name in SUITES[suite].takes)
+            raise ValueError(f"--{name.replace('_', '-')} has no effect on {', '.join(suites)}; it is for {takers}")
+    for suite in suites:
+        own = options._replace(**{name: chosen[name] for name in SUITES[suite].takes if name in chosen})
+        yield from ((suite, cell) for cell in SUITES[suite].cells(own))
 
 
 def _report(args: argparse.Namespace) -> None:
