@@ -134,11 +134,7 @@ class MetadataBuilder(Planner, Composite):
             self.deal(self.plan, requests, step.mode, step.page_table)
 
     def _check(self, step: Step) -> None:
-        checks.tensor("page_table", step.page_table, ("requests", "pages"), checks.INDICES, self.device)
-        size = step.page_table.shape[0]
-        checks.tensor("kv_lens", step.kv_lens, (size,), checks.INDICES, self.device)
-        checks.tensor("query_starts", step.query_starts, (size + 1,), checks.INDICES, self.device)
-        checks.integer("max_query_len", step.max_query_len, 0)
+        size = checks.requests(step.page_table, step.kv_lens, step.query_starts, step.max_query_len, self.device)
         checks.instance("causal", step.causal, bool)
         checks.instance("shard", step.shard, Shard)
         if size > self.max_requests:

@@ -12,7 +12,7 @@ from mla_core.kernels.common.rows import rows_of
 from mla_core.kernels.indexer.plan import RECORD, plan_tokens
 from mla_core.kernels.indexer.score import Wave
 from mla_core.runtime import checks, devices
-from mla_core.runtime.checks import FP8, INDICES, MAX_LENGTH
+from mla_core.runtime.checks import FP8, MAX_LENGTH
 from mla_core.runtime.launch import allocate, constants, launch
 from mla_core.tuning import indexer as tuning
 from mla_core.tuning.indexer import PLANNED_TOKENS
@@ -37,11 +37,8 @@ class Batch(NamedTuple):
         check_cache(self.index_cache)
         if self.index_cache.device != (device := self.q.device):
             raise ValueError(f"index_cache is on {self.index_cache.device}; it must be on {device}, as q is")
-        checks.tensor("page_table", self.page_table, ("requests", "pages"), INDICES, device)
-        checks.integer("page_table's request count", size := len(self.page_table), 0, MAX_TOKENS)
-        checks.tensor("kv_lens", self.kv_lens, (size,), INDICES, device)
-        checks.tensor("query_starts", self.query_starts, (size + 1,), INDICES, device)
-        checks.integer("max_query_len", self.max_query_len, 0)
+        size = checks.requests(self.page_table, self.kv_lens, self.query_starts, self.max_query_len, device)
+        checks.integer("page_table's request count", size, 0, MAX_TOKENS)
 
     def check_values(self, max_length: int) -> None:
         pages, page_size, _ = self.index_cache.shape

@@ -106,6 +106,17 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return cleaned
 
 
+def requests(
+    page_table: torch.Tensor, kv_lens: object, query_starts: object, max_query_len: object, device: torch.device
+) -> int:
+    """Checks the arguments that describe a batch, and returns its size."""
+    tensor("page_table", page_table, ("requests", "pages"), INDICES, device)
+    tensor("kv_lens", kv_lens, (size := page_table.shape[0],), INDICES, device)
+    tensor("query_starts", query_starts, (size + 1,), INDICES, device)
+    integer("max_query_len", max_query_len, 0)
+    return size
+
+
 def values_wanted(device: torch.device) -> bool:
     """Whether to check values that live on the device. A graph that is being traced or captured cannot sync."""
     if is_dynamo_compiling() or not settings.check_values():
