@@ -40,7 +40,7 @@ def verdict(text, engine):
         (K25, "--gpu rtx4090", TAKES, TAKES),
         (V3, "--gpu mi300x --dtype fp8", "float8_e4m3fnuz", "off NVIDIA GPUs"),
         (V32, "--gpu h20", TAKES, "uses sparse attention"),
-        (V32, "--gpu A40", "indexer needs a Hopper GPU", "uses sparse attention"),
+        (V32, "--gpu A40", TAKES, "uses sparse attention"),
         (V32 | {"dtype": " Float16"}, "--dtype fp8", "only to bfloat16", "uses sparse attention"),
         (V3 | {"architectures": ["KimiLinearForCausalLM"]}, "--dtype fp8", "only on Blackwell", TAKES),
         (V3 | {"architectures": ["NextYearsForCausalLM"]}, "", MAY, MAY),

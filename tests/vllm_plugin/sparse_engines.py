@@ -5,13 +5,23 @@ from ci.engines.vllm.engine import ON_GPU
 from ci.engines.vllm.probe import Probe
 from ci.models import checkpoints, sparse_weights
 from tests.vllm_plugin import drafts, models
-from tests.vllm_plugin.engines import LAZY_CACHE, OUR_PREFILL, REFERENCE, Engine, Outcome, overlook_other_engines
+from tests.vllm_plugin.engines import (
+    INVARIANT,
+    LAZY_CACHE,
+    OUR_PREFILL,
+    REFERENCE,
+    Engine,
+    Outcome,
+    alone_and_in_crowds,
+    overlook_other_engines,
+)
 from tests.vllm_plugin.models import MTP
 
 CHECKPOINTS = {
     "v3.2": checkpoints.sparse,
     "v3.2-mtp": lambda path: checkpoints.sparse(path, mtp=True),
     "glm-5": lambda path: checkpoints.sparse(path, glm=True, heads=8),
+    "glm-5-mtp": lambda path: checkpoints.sparse(path, glm=True, heads=8, mtp=True),
     "v3.2-12-heads": lambda path: checkpoints.sparse(path, heads=12),
 }
 
@@ -32,6 +42,8 @@ ENGINES = {
     "dense-drafter": Engine("v3.2-mtp", DRAFTS, REFERENCE, ("dense drafter",)),
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
+    "our-indexer": Engine("glm-5-mtp", DRAFTS, INVARIANT | PADDED, ("our indexer",)),
+    "our-indexer-fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}, INVARIANT, ("our indexer",)),
     "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"} | SPARSE_NAME),
     "fp8_e4m3": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}),
     "fp8-query": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}, {"MLA_FP8_QUERY": "on"}),
@@ -57,6 +69,31 @@ class SparseProbe(Probe):
 
         mla_core.sparse_attention = note_and_attend
 
+    def audit_index_query(self):
+        """The planted weights hide the indexer's rope. So the next query is held to that of vLLM's own kernel."""
+        from vllm.models.deepseek_v32 import attention
+
+        import mla_core
+
+        ours, select, expected = attention.fused_q, mla_core.select_keys, []
+
+        def note(positions, q_pe, table, q, index_table, ql_nope, q_scale, weights, *scales, **options):
+            last = positions[-2:], q_pe[-2:], table, q[-2:], index_table, ql_nope[-2:], q_scale, weights[-2:]
+            expected.extend(ours.__wrapped__(*last, *scales, **options)[:2])
+            return ours(positions, q_pe, table, q, index_table, ql_nope, q_scale, weights, *scales, **options)
+
+        def compare(q, weights, *args, **options):
+            got, want = (q.float()[-2:, 1:] * w[-2:, 1:, None] for q, w in ((q, weights), expected))
+            self.query_error = float((got - want).norm() / want.norm())
+            attention.fused_q, mla_core.select_keys = ours, select
+            return select(q, weights, *args, **options)
+
+        attention.fused_q, mla_core.select_keys = note, compare
+        self.query_error = None
+
+    def index_query_error(self):
+        return self.query_error
+
     def describe(self):
         layers = self._layers()
         return super().describe() | {
@@ -76,10 +113,22 @@ def start(model, **options):
     return vllm_engine.start(model, **options)
 
 
+def use_cuda_classes():
+    """Off CUDA, vLLM has other classes for these models. The CUDA ones' own kernels run in the interpreter."""
+    from vllm import ModelRegistry
+    from vllm.models.deepseek_v32.nvidia import model, mtp
+
+    for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
+        ModelRegistry.register_model(name, model.DeepseekV32ForCausalLM)
+    ModelRegistry.register_model("DeepseekV32MTPModel", mtp.DeepseekV32MTP)
+
+
 def run(engine, model, folder):
     if "kv_cache_memory_bytes" in engine.options:
         overlook_other_engines()
     options = dict(engine.options)
+    if "our indexer" in engine.extras:
+        use_cuda_classes()
     if "dense drafter" in engine.extras:
         vllm_engine.load_classes("EagleDeepSeekMTPModel")
         drafter = models.dense_drafter(model, folder / "drafter")
@@ -96,6 +145,13 @@ def run(engine, model, folder):
     completions = [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
     outcome = Outcome(ask("describe"), completions, early_kernels=compiled, replayed_lengths=lengths)
     outcome.late_kernels = ask("compiled_kernels") - compiled
+    if "our indexer" in engine.extras:
+        ask("audit_index_query")
+        llm.reset_prefix_cache()
+        vllm_engine.generate(llm, [batches[0][2]])
+        outcome.query_error = ask("index_query_error")
+        if ON_GPU:
+            outcome.alone, outcome.crowds = alone_and_in_crowds(llm)
     if "speculative_config" in engine.options:
         outcome.accepted_drafts = drafts.accepted_shares(llm)
     if ON_GPU and options.get("attention_backend", "MLA_CORE"):

@@ -13,7 +13,7 @@ from tests.vllm_plugin.sparse_engines import CHECKPOINTS, ENGINES
 
 pytestmark = pytest.mark.slow
 
-ON_CPU = {"padded-mtp", "two-ranks", "dense-drafter"}
+ON_CPU = {"our-indexer", "padded-mtp", "two-ranks", "dense-drafter"}
 UNAVAILABLE = {} if ON_GPU else dict.fromkeys(ENGINES.keys() - ON_CPU, "needs a GPU")
 if torch.cuda.device_count() == 1:
     UNAVAILABLE["two-ranks"] = "needs two GPUs, or none"
@@ -83,6 +83,8 @@ FACTS = {
     },
     "ragged-mtp": {"padded": {False}, "indexers": 3},
     "12-heads": {"heads": {12}, "lazy_cache": True, "prefill_backends": {"MLA_CORE"}},
+    "our-indexer": {"layers": {"DeepseekV32Attention"}, "padded": {True}, "indexers": 2, "prefill_backends": set()},
+    "our-indexer-fp8": {"token_bytes": {656}, "prefill_backends": set()},
     "fp8": {"token_bytes": {656}, "fp8_query": {False}},
     "fp8_e4m3": {"token_bytes": {576}, "fp8_query": {False}},
     "fp8-query": {"token_bytes": {576}, "fp8_query": {True}},
@@ -103,9 +105,22 @@ def test_the_flag_leaves_the_format_of_the_cache_as_it_is(name, outcome):
     assert outcome(name).facts["token_bytes"] == outcome(name, stock=True).facts["token_bytes"]
 
 
-@each("padded-mtp", "dense-drafter")
+@each("padded-mtp", "dense-drafter", "our-indexer")
 def test_drafts_are_accepted_at_every_depth(name, outcome):
     drafts.assert_accepted_at_every_depth(name, outcome(name).accepted_drafts)
+
+
+@each("our-indexer", "our-indexer-fp8")
+def test_the_index_query_is_that_of_vllms_kernel(name, outcome):
+    """The two round to FP8 apart, which gives 0.06. The other pairing of the rope gives over 0.5."""
+    assert outcome(name).query_error < 0.1
+
+
+@pytest.mark.gpu
+@each("our-indexer", "our-indexer-fp8")
+def test_a_crowd_does_not_change_the_bits(name, outcome):
+    alone, crowds = outcome(name).alone, outcome(name).crowds
+    assert [[one.logprobs for one in crowd] for crowd in crowds] == [[one.logprobs for one in alone]] * 3
 
 
 @each("ragged-mtp")
@@ -116,7 +131,7 @@ def test_full_graphs_replay_ragged_batches(name, outcome):
 @pytest.mark.gpu
 @each(*ENGINES)
 def test_no_kernel_is_compiled_after_start_up(name, outcome):
-    assert "plan_balanced" in outcome(name).early_kernels
+    assert {"plan_balanced", "plan_whole"} & outcome(name).early_kernels.keys()
     assert outcome(name).late_kernels == {}
 
 

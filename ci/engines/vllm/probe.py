@@ -28,7 +28,7 @@ class Probe:
         return {
             "layers": {type(layer).__name__ for layer in layers},
             "backends": {layer.attn_backend.get_name() for layer in layers},
-            "prefill_backends": {layer.prefill_backend.get_name() for layer in layers},
+            "prefill_backends": {layer.prefill_backend.get_name() for layer in layers if layer.prefill_backend},
             "heads": {layer.impl.num_heads for layer in layers},
             "page_sizes": {layer.kv_cache.shape[1] for layer in layers},
             "key_scales": {float(layer._k_scale) for layer in layers},

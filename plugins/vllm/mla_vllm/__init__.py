@@ -55,13 +55,21 @@ def _after_configuring(create: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return config
 
 
+def _before_loading(start: Callable[..., None], worker: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    start(worker, vllm_config, *args, **kwargs)
+    if _names(vllm_config) and hasattr(vllm_config.model_config.hf_text_config, "index_topk"):
+        from mla_vllm.backend import indexer
+
+        if indexer.is_needed():
+            indexer.install()
+
+
 def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:
     """Each worker settles its page size once its layers exist, and before it measures their memory."""
     config = args[-1]
-    attention, drafter = config.attention_config, config.speculative_config
-    names = {backend.name for backend in filter(_is_ours, (attention.backend, *attention.backend_per_kind.values()))}
+    names, drafter = _names(config), config.speculative_config
     draft_names = {drafter.attention_backend.name} if drafter and _is_ours(drafter.attention_backend) else set()
-    prefill = _is_ours(attention.mla_prefill_backend)
+    prefill = _is_ours(config.attention_config.mla_prefill_backend)
     if names or draft_names or prefill:
         from mla_vllm import flag
 
@@ -83,12 +91,19 @@ def _for_the_layer(
 FLAG_HOOKS: dict[str, Callable[..., Any]] = {
     "engine.arg_utils.EngineArgs.create_engine_config": _after_configuring,
     "v1.attention.selector._cached_get_attn_backend": _for_the_layer,
+    "v1.worker.worker_base.WorkerBase.__init__": _before_loading,
     "platforms.interface.Platform.update_block_size_for_backend": _after_loading,
 }
 
 
 def _is_ours(backend: Enum | None) -> bool:
     return backend is not None and backend.name in BACKENDS
+
+
+def _names(config: Any) -> set[str]:
+    """Those of our backends that are named for the model's own layers."""
+    attention = config.attention_config
+    return {backend.name for backend in filter(_is_ours, (attention.backend, *attention.backend_per_kind.values()))}
 
 
 def _attention_backend(name: str) -> Enum:

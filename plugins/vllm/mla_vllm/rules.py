@@ -3,7 +3,7 @@
 Nothing here imports vLLM or the core, so start-up and `mla-core info` can both ask.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mla_vllm import NAME
@@ -26,7 +26,8 @@ KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", 
 # These were read. Other sparse models bring layers of their own, with sinks, windows or other rows.
 SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
 LIST_MULTIPLE = 128  # The tile of vLLM's kernel that turns positions into rows.
-INDEXER_MAJOR, NO_INDEXER = 9, "vLLM's indexer needs a Hopper GPU or a later one"
+ORDERED_LIST = 4096  # That kernel keeps the order of a longer list only if its length is a power of two.
+INDEXER_MAJOR = 9  # Of the first GPUs that have vLLM's own indexer.
 DROP = "drop --attention-backend"  # Either name leads here.
 
 
@@ -39,11 +40,13 @@ def model_refusals(architecture: str, uses_mla: bool, name: str = NAME) -> Itera
         yield f"{architecture} runs without MLA here, and non-MLA not supported: {DROP} {name}"
 
 
-def sparse_refusals(architecture: str, top_k: int) -> Iterator[str]:
+def sparse_refusals(architecture: str, top_k: int, batch_invariant: bool = False) -> Iterator[str]:
     if architecture not in SPARSE_MODELS:
         yield f"the sparse layers of {architecture} may differ from DeepSeek-V3.2's and GLM-5's: {DROP}"
     elif top_k % LIST_MULTIPLE:
         yield f"index_topk is {top_k}, but vLLM needs a multiple of {LIST_MULTIPLE}: change it with --hf-overrides"
+    elif batch_invariant and top_k > ORDERED_LIST and top_k.bit_count() > 1:
+        yield f"index_topk is {top_k}, and vLLM keeps no order in such a list: unset VLLM_BATCH_INVARIANT"
 
 
 def packed_refusals(dtype: str) -> Iterator[str]:
@@ -63,6 +66,16 @@ def fp8_refusals(architecture: str, is_sm100: bool, fp8_dtype: str) -> Iterator[
         yield f"FP8 here is {fp8_dtype}, which the kernels do not take: use --kv-cache-dtype auto"
 
 
+def layout_refusals(
+    layout: str, architectures: set[str], is_rocm: bool, readers: Iterable[tuple[str, str]] = ()
+) -> Iterator[str]:
+    """`readers` are what else takes a page for plain rows, each with a further way out."""
+    models = [(f"the layers of {name} may expect", "") for name in architectures - ANY_LAYOUT_MODELS]
+    if layout != "plain":
+        for reader, way_out in (*models, *readers, *[("vLLM's ROCm paths may expect", "")] * is_rocm):
+            yield f"MLA_CACHE_LAYOUT is {layout}, but {reader} plain pages: unset MLA_CACHE_LAYOUT{way_out}"
+
+
 def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
     """The entry point of `mla-core info MODEL`, which describes the arguments and the answer."""
     name, is_sparse, is_nvidia = model.architecture, model.attention == "sparse", arch.startswith("sm")
@@ -72,12 +85,9 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
         reasons += packed_refusals(model.dtype) if fp8 else ()
         if not is_nvidia:
             reasons.append(f"on ROCm, vLLM's sparse layer takes no other backend: {DROP}")
-        elif int(arch[2:-1]) < INDEXER_MAJOR:
-            reasons.append(NO_INDEXER)
     elif fp8:
         reasons += fp8_refusals(name, arch.startswith("sm10"), "torch.float8_e4m3fn" + "uz" * (arch == "gfx942"))
-    if layout != "plain" and not (is_nvidia and name in ANY_LAYOUT_MODELS):
-        reasons.append(f"MLA_CACHE_LAYOUT is {layout}, but {name} gets only plain pages here: unset MLA_CACHE_LAYOUT")
+    reasons += layout_refusals(layout, {name}, not is_nvidia)
     flags = [f"--attention-backend {NAME}", *["--kv-cache-dtype fp8"] * fp8]
     flags += [f"""--speculative-config '{{"method": "mtp", "num_speculative_tokens": {drafts}}}'"""] * (drafts > 0)
     return {

@@ -7,7 +7,7 @@ import torch
 
 import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME, wrap
-from mla_vllm.backend import fusion, lora
+from mla_vllm.backend import fusion, indexer, lora
 
 
 def _cache_dtype(canonicalize: Callable[..., str], backend: Any, cache_dtype: str) -> str:
@@ -66,6 +66,8 @@ def adapt(layer: Any) -> None:
     """Readies a loaded layer that took one of our backends. Kimi's module is touched only for Kimi's layers."""
     lora.check(layer)
     layer.impl.adapted = lora.is_adapted(layer)
+    if getattr(layer.impl, "our_indexer", False):
+        indexer.adapt(layer)
     if f"vllm.{KIMI}" not in {cls.__module__ for cls in type(layer).__mro__}:
         return
     for target, hook in KIMI_HOOKS.items():

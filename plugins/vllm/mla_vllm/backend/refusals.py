@@ -39,9 +39,11 @@ def refusals(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) ->
     yield from _dtypes(config, dtype, cache_dtype)
     if settings.kernels() == "torch" and config.compilation_config.cudagraph_mode.has_full_cudagraphs():
         yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --enforce-eager"
-    if (layout := settings.cache_layout()) != "plain":
-        for reader, way_out in _readers_of_rows(config):
-            yield f"MLA_CACHE_LAYOUT is {layout}, but {reader} plain pages: unset MLA_CACHE_LAYOUT{way_out}"
+    drafter = config.speculative_config and config.speculative_config.draft_model_config
+    models = {model.architecture for model in (config.model_config, drafter) if model}
+    yield from rules.layout_refusals(
+        settings.cache_layout(), models, current_platform.is_rocm(), _readers_of_rows(config)
+    )
 
 
 def _page_size(config: VllmConfig) -> Iterator[str]:
@@ -63,9 +65,6 @@ def _dtypes(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) -> 
 
 
 def _readers_of_rows(config: VllmConfig) -> Iterator[tuple[str, str]]:
-    drafter = config.speculative_config and config.speculative_config.draft_model_config
-    for name in {model.architecture for model in (config.model_config, drafter) if model} - rules.ANY_LAYOUT_MODELS:
-        yield f"the layers of {name} may expect", ""
     if config.kv_transfer_config is not None:
         yield "KV connectors and offload expect", ", or drop --kv-transfer-config and --kv-offloading-size"
     if config.parallel_config.decode_context_parallel_size > 1:
@@ -76,5 +75,3 @@ def _readers_of_rows(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "FP8 prefill reads", ", or drop use_prefill_query_quantization"
     if "MultiHeadLatentAttentionWrapper" in op_registry_oot:
         yield "another plugin's MLA layer may expect", ""
-    if current_platform.is_rocm():
-        yield "vLLM's ROCm paths may expect", ""

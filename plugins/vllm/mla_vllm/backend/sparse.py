@@ -1,11 +1,13 @@
 """The sparse backend: each token attends to the keys that the model's own indexer chose for it.
 
-vLLM runs the indexer, writes the cache and turns positions into rows of it. Only the attention is ours.
+vLLM turns their positions into rows of the cache. It also runs the indexer and writes the cache, except where `indexer`
+takes that over.
 """
 
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.logger import init_logger
@@ -20,23 +22,19 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME, rules
-from mla_vllm.backend import lora, refusals
+from mla_vllm.backend import indexer, lora, refusals
 from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
 from mla_vllm.backend.routing import SHORT_EXTEND
 from mla_vllm.rules import DROP
 
 logger = init_logger("vllm.mla_core")
 
-INDEXER_PAGE = 64
-
 WAYS_OUT = {
     "non-sparse not supported": f"use --attention-backend {NAME}, which serves dense and sparse layers",
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8_e4m3",
-    "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {INDEXER_PAGE}",
-    "compute capability not supported": rules.NO_INDEXER,
-    "batch invariance not supported": "unset VLLM_BATCH_INVARIANT",
+    "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {indexer.PAGE}",
     "DCP not supported": "drop --decode-context-parallel-size",
     "PCP not supported": "drop --prefill-context-parallel-size",
     "HiSparse not supported": "drop hisparse_config from --attention-config",
@@ -69,11 +67,11 @@ class SparseBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(INDEXER_PAGE)]
+        return [MultipleOf(indexer.PAGE)]
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return mla.settings.page_size() or INDEXER_PAGE
+        return mla.settings.page_size() or indexer.PAGE
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
@@ -81,7 +79,11 @@ class SparseBackend(AttentionBackend):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability.major >= rules.INDEXER_MAJOR
+        return capability.major >= 8
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @classmethod
     def validate_configuration(cls, **options: Any) -> list[str]:
@@ -93,16 +95,22 @@ class SparseBackend(AttentionBackend):
             reasons += rules.packed_refusals(str(dtypes[0]).removeprefix("torch."))
         if options["use_sparse"]:
             model = config.model_config
-            reasons += rules.sparse_refusals(model.architecture, getattr(model.hf_text_config, "index_topk", 0))
+            top_k = getattr(model.hf_text_config, "index_topk", 0)
+            reasons += rules.sparse_refusals(model.architecture, top_k, options["use_batch_invariant"])
+        if indexer.is_needed() and dtypes[1] == "fp8_e4m3" and mla.settings.fp8_query():
+            reasons.append("MLA_FP8_QUERY is on, but beside the core's indexer the query stays in 16 bits: unset it")
         return [*reasons, *refusals.refusals(config, *dtypes)]
 
 
 class SparseImpl(EngineMemory, SparseMLACommonImpl):
     supports_pcp = False
-    supports_shardq = True  # A rank then gets a share of a long prefill's tokens, with the heads of all ranks.
     group_conversion_decode_only = True  # Sharing one conversion costs a second stream, which a lone layer is spared.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.our_indexer, self.batch_invariant = indexer.is_needed(), envs.VLLM_BATCH_INVARIANT
+        # Under ShardQ a rank gets a share of a long prefill's tokens, with the heads of all ranks. A dense prefill
+        # would make a token's bits depend on its step, and reads an FP8 cache with vLLM's own kernels.
+        self.supports_shardq = self.supports_dense_mha_prefill = not self.our_indexer
         super().__init__(*args, **kwargs)
         self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.kv_cache_dtype == "fp8_e4m3"
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
@@ -126,6 +134,8 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         self, q: Query, kv_cache: torch.Tensor, rows: torch.Tensor, counts: torch.Tensor, *, layer: Any, **unused: Any
     ) -> tuple[torch.Tensor, None]:
         first = q[0] if isinstance(q, tuple) else q
+        if self.our_indexer:  # A negative length gives NaN, where vLLM would count no keys.
+            counts = counts.masked_fill(self.topk_indices_buffer[: len(counts), 0] == indexer.NO_ANSWER, -1)
         out = mla.sparse_attention(
             q,
             self.rows(kv_cache, layer._k_scale, layer.kv_cache),
@@ -135,6 +145,7 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
             q_scale=layer._q_scale if first.dtype == FP8 else None,
             out=first.new_empty((*first.shape[:2], self.kv_lora_rank), dtype=self.dtype),
             workspace=self.scratch(),
+            batch_invariant=self.batch_invariant,
         )
         return out, None
 
@@ -161,6 +172,10 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
         choice = mla.choose_decode(spec, heads, device=self.device, query_dtype=query_dtype, sparse=True)
         shape = f"{heads} heads, {self.topk_tokens} keys in {spec.format if spec.is_packed else spec.dtype}"
         logger.info_once("%s: %s, query in %s; %s", SPARSE_NAME, shape, query_dtype, choice.summary)
+        if impl.our_indexer:
+            logger.warning_once(
+                "%s: the core's indexer has run inside vLLM only on a CPU; check the output", SPARSE_NAME
+            )
         if choice.warning:
             logger.warning_once("%s: %s", SPARSE_NAME, choice.warning)
 
@@ -169,10 +184,11 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
         impl.scratch()
         cache = mla.KVCache.allocate(impl.spec(1), pages=1, device=self.device, scale=layer._k_scale)
         our_prefill = layer.prefill_backend and layer.prefill_backend.get_name() == NAME
+        sizes = {"max_requests": 1, "max_tokens": 1, "device": self.device, "batch_invariant": impl.batch_invariant}
         for heads in impl.head_counts:
             mla.warm_up(
                 cache,
-                mla.MetadataBuilder(cache.spec, heads, max_requests=1, max_tokens=1, device=self.device),
+                mla.MetadataBuilder(cache.spec, heads, **sizes),
                 impl.dtype,
                 q_scale=layer._q_scale if impl.query_dtype == FP8 else None,
                 head_dims=(impl.qk_nope_head_dim, impl.v_head_dim) if our_prefill and heads == impl.num_heads else None,

@@ -1,0 +1,226 @@
+"""The core's indexer in place of vLLM's, which needs DeepGEMM and keeps no order among its keys.
+
+DeepSeek-V3.2's CUDA layer keeps its own projections and norms. Its two fused kernels also rotate, quantise and store,
+with casts that Triton lacks before SM89. So here the first only normalises, the second does nothing, and the core's
+ops do the rest just before the layer attends.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    MultipleOf,
+    max_decode_query_len,
+)
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+
+import mla_core as mla
+from mla_vllm import NAME, rules, wrap
+from mla_vllm.backend import fusion
+from mla_vllm.backend.routing import SHORT_EXTEND
+
+PAGE = 64
+NO_ANSWER = -2  # Throughout a row of `select_keys`.
+LAYER = "models.deepseek_v32.attention"
+
+
+def is_needed() -> bool:
+    capability = current_platform.get_device_capability()
+    return envs.VLLM_BATCH_INVARIANT or (capability is not None and capability.major < rules.INDEXER_MAJOR)
+
+
+def install() -> None:
+    """Before the model is built: vLLM makes a layer's indexer first, and chooses its backend afterwards."""
+    for target, hook in INDEXER_HOOKS.items():
+        wrap(target, hook)
+
+
+def adapt(layer: Any) -> None:
+    if f"vllm.{LAYER}" not in {cls.__module__ for cls in type(layer).__mro__}:
+        raise ValueError(f"the core's indexer reaches only vLLM's CUDA layer, not {type(layer).__name__}: {rules.DROP}")
+    layer.rotary, layer.index_rotary = map(fusion.rotary_of, (layer.rotary_emb, layer.indexer_rope_emb))
+
+
+class Requests(NamedTuple):
+    """Neighbours in the batch, as `select_keys` takes them."""
+
+    page_table: torch.Tensor
+    kv_lens: torch.Tensor
+    query_starts: torch.Tensor
+    max_query_len: int
+
+
+class IndexerBuilder(AttentionMetadataBuilder):
+    """A step's metadata is the tokens and requests of each call. Beside a prompt, a decode would get one program."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.decode_len = max_decode_query_len(vllm_config)
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
+        return max_decode_query_len(vllm_config)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> list[tuple[slice, Requests]]:
+        batch, longest = common_attn_metadata, max(common_attn_metadata.max_query_len, self.decode_len)
+        decodes, prefills, tokens, _ = split_decodes_and_prefills(batch, max(SHORT_EXTEND, self.decode_len))
+
+        def requests(begin: int, end: int, starts: torch.Tensor) -> Requests:
+            return Requests(batch.block_table_tensor[begin:end], batch.seq_lens[begin:end], starts, longest)
+
+        calls = [(slice(tokens), requests(0, decodes, batch.query_start_loc[: decodes + 1]))] if decodes else []
+        if prefills:
+            starts = batch.query_start_loc[decodes : decodes + prefills + 1] - tokens
+            calls.append((slice(tokens, batch.num_actual_tokens), requests(decodes, decodes + prefills, starts)))
+        return calls
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """The drafter advances the lengths in place, and `select_keys` plans at each call."""
+
+
+class IndexerBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return f"{NAME}_INDEXER"
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return IndexerBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        raise NotImplementedError("the indexer's cache has no attention of its own")
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(PAGE)]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+def _no_op(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The layer only reads two of its settings. The real one asks for DeepGEMM, and has an FP8 kernel compiled."""
+    return SimpleNamespace(topk_backend=None, logits_dtype=None)
+
+
+def _backend(theirs: Callable[..., type], cache: Any) -> type:
+    return IndexerBackend
+
+
+def _normalise(
+    normalise_and_store: Callable[..., torch.Tensor],
+    *operands: Any,
+    slot_mapping: torch.Tensor | None = None,
+    indexer_slot_mapping: torch.Tensor | None = None,
+    indexer_k_cache: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """Given no cache, vLLM's kernel holds no FP8 type, and hands the index key back normalised and rotated."""
+    k_rope, index_key = operands[7], operands[9]
+    options.pop("k_pe_out").copy_(k_rope)  # Not yet rotated.
+    if index_key is not None:
+        index_key = options["index_k_out"] = torch.empty_like(index_key, dtype=torch.float32)
+    q = normalise_and_store(*operands, **options | {"mla_kv_cache": None, "mla_kv_cache_dtype": "auto"})
+    slots = slot_mapping if indexer_slot_mapping is None else indexer_slot_mapping
+    if indexer_k_cache is not None and slots is not None:
+        mla.write_index_keys(indexer_k_cache, slots[: len(index_key)], index_key)
+    return q
+
+
+def _pass_queries_on(
+    rotate_and_quantise: Callable[..., Any],
+    positions: torch.Tensor,
+    q_pe: torch.Tensor,
+    q_pe_cos_sin_cache: torch.Tensor,
+    index_q: torch.Tensor | None,
+    index_q_cos_sin_cache: torch.Tensor | None,
+    ql_nope: torch.Tensor,
+    q_scale: torch.Tensor,
+    index_weights: torch.Tensor | None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
+    return index_q, index_weights, q_pe
+
+
+def _rotate_and_store(
+    attend: Callable[..., None],
+    layer: Any,
+    positions: torch.Tensor,
+    q_c: torch.Tensor,
+    q_nope: torch.Tensor,
+    q_pe: torch.Tensor,
+    index_q: torch.Tensor | None,
+    index_k: None,
+    weights: torch.Tensor | None,
+    kv_c: torch.Tensor,
+    k_pe: torch.Tensor,
+    *others: Any,
+) -> None:
+    """It rotates in place, so `q_pe` is also rotated where it comes again among the `others`."""
+    metadata, _, kv_cache, slots = get_attention_context(layer.layer_name)
+    if metadata is not None:  # Else nothing attends, and there may be no cache yet.
+        cache = layer.impl.cache(kv_cache, layer._k_scale)
+        mla.update_cache_(cache, slots[: len(q_pe)], kv_c, k_pe, q_pe, rotary=layer.rotary, positions=positions)
+        if index_q is not None:  # With no slots and a spare key, the update only rotates.
+            rope, rotary = index_q[..., : layer.qk_rope_head_dim], layer.index_rotary
+            mla.update_cache_(cache, slots[:0], kv_c, k_pe.clone(), rope, rotary=rotary, positions=positions)
+    if index_q is not None and weights is not None:
+        index_q, weights = mla.quantise_index_query(index_q, weights, scale=index_q.shape[1:].numel() ** -0.5)
+    attend(layer, positions, q_c, q_nope, q_pe, index_q, index_k, weights, kv_c, k_pe, *others)
+
+
+def _select(
+    theirs: Callable[..., Any],
+    hidden_states: torch.Tensor,
+    k_cache_prefix: str,
+    kv_cache: torch.Tensor,
+    q_quant: torch.Tensor,
+    q_scale: None,
+    k: None,
+    weights: torch.Tensor,
+    quant_block_size: int,
+    scale_fmt: str,
+    topk_tokens: int,
+    head_dim: int,
+    max_model_len: int,
+    total_seq_lens: int,
+    topk_indices_buffer: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    calls = get_attention_context(k_cache_prefix)[0]
+    if calls is None:  # While vLLM measures memory, an empty request takes as much scratch as any.
+        zeros = topk_indices_buffer.new_zeros
+        kv_cache = zeros(1, PAGE, head_dim + 4, dtype=torch.uint8)
+        calls = [(slice(len(q_quant)), Requests(zeros(1, -(-max_model_len // PAGE)), zeros(1), zeros(2), 1))]
+    for rows, requests in calls:
+        positions = mla.select_keys(q_quant[rows], weights[rows], kv_cache, *requests, top_k=topk_tokens)
+        topk_indices_buffer[rows] = positions
+
+
+INDEXER_HOOKS: dict[str, Callable[..., Any]] = {
+    f"{LAYER}.SparseAttnIndexer": _no_op,
+    f"{LAYER}.DeepseekV32IndexerCache.get_attn_backend": _backend,
+    f"{LAYER}.fused_norm_rope": _normalise,
+    f"{LAYER}.fused_q": _pass_queries_on,
+    f"{LAYER}.DeepseekV32Attention._sparse_indexer_and_attn": _rotate_and_store,
+    f"{LAYER}.sparse_attn_indexer": _select,
+}
