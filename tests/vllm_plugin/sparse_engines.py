@@ -39,10 +39,10 @@ ENGINES = {
     "padded-mtp": Engine("v3.2-mtp", DRAFTS, REFERENCE | PADDED),
     "glm-packed": Engine("glm-5", {"kv_cache_dtype": "fp8_ds_mla"}, PADDED),
     "two-ranks": Engine("glm-5", SHARED_PREFILLS | SPARSE_NAME, REFERENCE),
-    "dense-drafter": Engine("v3.2-mtp", DRAFTS, REFERENCE, ("dense drafter",)),
+    "dense-drafter": Engine("v3.2-mtp", DRAFTS, REFERENCE | {"MLA_PAGE_SIZE": "128"}, ("dense drafter",)),
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
-    "our-indexer": Engine("glm-5-mtp", DRAFTS, INVARIANT | PADDED, ("our indexer",)),
+    "our-indexer": Engine("glm-5-mtp", DRAFTS, (INVARIANT if ON_GPU else REFERENCE) | PADDED, ("our indexer",)),
     "our-indexer-fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}, INVARIANT, ("our indexer",)),
     "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"} | SPARSE_NAME),
     "fp8_e4m3": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}),
@@ -100,6 +100,7 @@ class SparseProbe(Probe):
             "padded": {not layer.kv_cache.is_contiguous() for layer in layers},
             "token_bytes": {layer.kv_cache[0, 0].nbytes for layer in layers},
             "indexers": sum(layer.indexer is not None for layer in layers),
+            "block_size": self.vllm_config.cache_config.block_size,
             "heads_met": self.heads_met,
         }
 
@@ -113,11 +114,14 @@ def start(model, **options):
     return vllm_engine.start(model, **options)
 
 
-def use_cuda_classes():
+def pose_as_an_a100():
     """Off CUDA, vLLM has other classes for these models. The CUDA ones' own kernels run in the interpreter."""
     from vllm import ModelRegistry
     from vllm.models.deepseek_v32.nvidia import model, mtp
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
 
+    type(current_platform).get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(8, 0))
     for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
         ModelRegistry.register_model(name, model.DeepseekV32ForCausalLM)
     ModelRegistry.register_model("DeepseekV32MTPModel", mtp.DeepseekV32MTP)
@@ -127,8 +131,8 @@ def run(engine, model, folder):
     if "kv_cache_memory_bytes" in engine.options:
         overlook_other_engines()
     options = dict(engine.options)
-    if "our indexer" in engine.extras:
-        use_cuda_classes()
+    if "our indexer" in engine.extras and not ON_GPU:
+        pose_as_an_a100()
     if "dense drafter" in engine.extras:
         vllm_engine.load_classes("EagleDeepSeekMTPModel")
         drafter = models.dense_drafter(model, folder / "drafter")

@@ -86,6 +86,35 @@ def test_a_model_with_kernels_of_its_own_is_refused_before_its_weights_are_read(
     ]
 
 
+def products_by_batch_size(model):
+    """Whether DeepSeek-V3's first projection would choose its kernel by the batch, before and after a worker starts."""
+    import torch
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.models import deepseek_v2
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    def chooses():
+        with pytest.MonkeyPatch.context() as patch, torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
+            for name in ("is_cuda", "is_device_capability"):
+                patch.setattr(deepseek_v2.current_platform, name, lambda *unused: True)
+            return deepseek_v2.DeepSeekV2FusedQkvAProjLinear(7168, [1536, 576])._use_min_latency_gemm
+
+    config = EngineArgs(str(model), **vllm_engine.OPTIONS).create_engine_config()
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{model}/rendezvous", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+        before = chooses()
+        WorkerBase(config, 0, 0, "")
+        return before, chooses()
+
+
+def test_batch_invariance_reaches_the_projection_before_attention(pool, checkpoint, tmp_path):
+    variables, model = {"VLLM_BATCH_INVARIANT": "1"}, checkpoint("deepseek")
+    assert vllm_engine.run(products_by_batch_size, model, log=tmp_path / "log", variables=variables) == (True, False)
+
+
 def variables_for_ray():
     from vllm import plugins
     from vllm.ray.ray_env import get_env_vars_to_copy

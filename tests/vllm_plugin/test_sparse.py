@@ -78,11 +78,12 @@ FACTS = {
     "two-ranks": {"heads": {4}, "indexers": 1, "heads_met": {4, 8}},
     "dense-drafter": {
         "indexers": 2,
+        "block_size": 128,
         "backends": {"MLA_CORE", "MLA_CORE_SPARSE"},
         "layers": {"FusedAttention", "DeepseekV32Attention" if ON_GPU else "MLAAttention"},
     },
     "ragged-mtp": {"padded": {False}, "indexers": 3},
-    "12-heads": {"heads": {12}, "lazy_cache": True, "prefill_backends": {"MLA_CORE"}},
+    "12-heads": {"heads": {12}, "block_size": 128, "lazy_cache": True, "prefill_backends": {"MLA_CORE"}},
     "our-indexer": {"layers": {"DeepseekV32Attention"}, "padded": {True}, "indexers": 2, "prefill_backends": set()},
     "our-indexer-fp8": {"token_bytes": {656}, "prefill_backends": set()},
     "fp8": {"token_bytes": {656}, "fp8_query": {False}},

@@ -57,11 +57,10 @@ def _after_configuring(create: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _before_loading(start: Callable[..., None], worker: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     start(worker, vllm_config, *args, **kwargs)
-    if _names(vllm_config) and hasattr(vllm_config.model_config.hf_text_config, "index_topk"):
-        from mla_vllm.backend import indexer
+    if _names(vllm_config):
+        from mla_vllm import flag
 
-        if indexer.is_needed():
-            indexer.install()
+        flag.prepare_layers(vllm_config)
 
 
 def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:

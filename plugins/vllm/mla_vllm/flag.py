@@ -1,8 +1,9 @@
 """A flag that names us is used or refused, never ignored."""
 
+from collections.abc import Callable
 from typing import Any
 
-from mla_vllm import BACKENDS, NAME, SPARSE_NAME, rules
+from mla_vllm import BACKENDS, NAME, SPARSE_NAME, rules, wrap
 
 PREFILL_FLAG = "mla_prefill_backend from --attention-config"
 
@@ -12,6 +13,28 @@ def check_config(config: Any) -> None:
     model, name = config.model_config, config.attention_config.backend.name
     for reason in rules.model_refusals(model.architecture, model.use_mla, name):
         raise ValueError(reason)
+
+
+def _one_product(make: Callable[..., None], projection: Any, *args: Any, **kwargs: Any) -> None:
+    """At DeepSeek-V3's sizes, vLLM would project up to 16 tokens with one kernel, and more with another."""
+    make(projection, *args, **kwargs)
+    projection._use_min_latency_gemm = False
+
+
+INVARIANCE_HOOKS = {"model_executor.models.deepseek_v2.DeepSeekV2FusedQkvAProjLinear.__init__": _one_product}
+
+
+def prepare_layers(config: Any) -> None:
+    """Rebinds what a worker meets while it builds the model, before any layer asks for its backend."""
+    from vllm import envs
+
+    for target, hook in INVARIANCE_HOOKS.items() if envs.VLLM_BATCH_INVARIANT else ():
+        wrap(target, hook)
+    if hasattr(config.model_config.hf_text_config, "index_topk"):
+        from mla_vllm.backend import indexer
+
+        if indexer.is_needed():
+            indexer.install()
 
 
 def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: bool) -> None:
@@ -36,8 +59,11 @@ def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: b
     if prefill and not prefillers:
         raise ValueError(f"no layer of {model} took the prefill backend {NAME}: drop {PREFILL_FLAG}")
 
+    from mla_core import settings
     from mla_vllm.backend import hooks, lora
 
+    if SPARSE_NAME in used and (size := settings.page_size()):  # Beside an indexer, vLLM asks for no preference.
+        config.cache_config.block_size, config.cache_config.user_specified_block_size = size, True
     for layer in layers:
         if layer.get_attn_backend().get_name() in BACKENDS:
             hooks.adapt(layer)

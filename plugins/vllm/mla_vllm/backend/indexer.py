@@ -19,7 +19,6 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
-    MultipleOf,
     max_decode_query_len,
 )
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
@@ -107,8 +106,8 @@ class IndexerBackend(AttentionBackend):
         raise NotImplementedError("the indexer's cache has no attention of its own")
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
-        return [MultipleOf(PAGE)]
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [PAGE]  # As vLLM's own: a page's size decides where its scales lie.
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:

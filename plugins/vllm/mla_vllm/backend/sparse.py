@@ -70,10 +70,6 @@ class SparseBackend(AttentionBackend):
         return [MultipleOf(indexer.PAGE)]
 
     @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return mla.settings.page_size() or indexer.PAGE
-
-    @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         return align_blocks_to_rows(spec)
 

@@ -25,7 +25,7 @@ class InterpreterPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         reasons = selected_backend.get_class().validate_configuration(
-            device_capability=DeviceCapability(9, 0), **attn_selector_config._asdict()
+            device_capability=cls.get_device_capability() or DeviceCapability(9, 0), **attn_selector_config._asdict()
         )
         if reasons:
             raise ValueError(f"Selected backend {selected_backend} is not valid. Reason: {reasons}")
