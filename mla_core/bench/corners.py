@@ -48,9 +48,7 @@ def _padded(case: Case, options: Options) -> list[Contestant]:
 
 def _shared_keys(case: Case, options: Options) -> list[Contestant]:
     """With `share_prefixes`, as in an engine."""
-    lengths = case.traffic.lengths
-    forks = tuple((request, 0, min(lengths)) for request in range(1, len(lengths)))
-    batch = Batch(replace(case, traffic=case.traffic._replace(forks=forks)), options.device, options.pool_tokens)
+    batch = Batch(replace(case, traffic=case.traffic.on_one_prefix()), options.device, options.pool_tokens)
     return [*hopper_peers(batch, options.peers), ours(batch, share_prefixes=True)]
 
 

@@ -13,7 +13,7 @@ import torch
 from mla_core.bench import decoders, sparse
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import DTYPE_NAMES, Batch, Case
+from mla_core.bench.workloads import DTYPE_NAMES, Batch, Case, stored_as
 from mla_core.runtime.devices import Device
 
 SUITE = "model"
@@ -45,7 +45,7 @@ class Default(NamedTuple):
 
 def cell(race: Race, gpu: Device, options: Options) -> Cell:
     case, spec = race.case, race.case.spec
-    table = f"{race.title}, {spec.format if spec.is_packed else DTYPE_NAMES[spec.dtype]} cache"
+    table = f"{race.title}, {stored_as(spec)} cache"
     table += f", {spec.layout}/{spec.page_size}" * (spec != case.standard.spec)
     table += f", {DTYPE_NAMES[case.query_dtype]} query" * spec.is_fp8
     table += f", top {race.top_k}" if race.top_k else f", sharing {'on' if race.share_prefixes else 'off'}"

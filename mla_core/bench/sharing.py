@@ -40,9 +40,8 @@ def build(options: Options) -> Iterator[Cell]:
     """All of each request is shared, so every entry of the table is hashed and compared."""
 
     def prepare(case: Case) -> list[Contestant]:
-        requests, keys = len(case.traffic.lengths), min(case.traffic.lengths)
-        forks = case.traffic.forks or tuple((request, 0, keys) for request in range(1, requests))
-        batch = Batch(replace(case, traffic=case.traffic._replace(forks=forks)), options.device, options.pool_tokens)
+        traffic = case.traffic if case.traffic.forks else case.traffic.on_one_prefix()
+        batch = Batch(replace(case, traffic=traffic), options.device, options.pool_tokens)
         return [decode.planning(batch, "off")._replace(role="peer"), decode.planning(batch, "on", share_prefixes=True)]
 
     for case in decode.cases(options, "16x1", "8x2k 256x128k-even", "bf16"):

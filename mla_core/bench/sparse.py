@@ -12,7 +12,7 @@ import mla_core as mla
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND, bind
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import DTYPE_NAMES, SCALE, Batch, Case, Shape, parse_traffic
+from mla_core.bench.workloads import SCALE, Batch, Case, Shape, parse_traffic, stored_as
 from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 
@@ -146,8 +146,7 @@ def _cell(case: Case, options: Options) -> Cell:
         batch = SparseBatch(case, options.device, options.pool_tokens)
         return [*fa3_peers(batch, options.peers), *flashmla_peers(batch, options.peers), ours(batch)]
 
-    stored_as = case.spec.format if case.spec.is_packed else DTYPE_NAMES[case.spec.dtype]
-    table = f"{stored_as} cache, " + (
+    table = f"{stored_as(case.spec)} cache, " + (
         f"under {PEER_HEADS} heads" if case.shape.heads < PEER_HEADS else f"{PEER_HEADS} heads or more"
     )
     return Cell(table, {"shape": str(case.shape), "traffic": case.traffic.name}, prepare, flops=flops(case, TOP_K))

@@ -45,6 +45,15 @@ class Traffic(NamedTuple):
     lengths: tuple[int, ...]
     forks: tuple[tuple[int, int, int], ...] = ()  # A request, one whose pages it begins with, and for how many keys.
 
+    def on_one_prefix(self, keys: int | None = None) -> Traffic:
+        """Every request begins with the first one's `keys`; by default, as many as the shortest has."""
+        keys = min(self.lengths) if keys is None else keys
+        return self._replace(forks=tuple((request, 0, keys) for request in range(1, len(self.lengths)) if keys))
+
+
+def stored_as(spec: CacheSpec) -> str:
+    return spec.format if spec.is_packed else DTYPE_NAMES[spec.dtype]
+
 
 def parse_dtype(text: str) -> torch.dtype:
     name = text.strip().lower().removeprefix("torch.")
@@ -81,7 +90,7 @@ def even_traffic(requests: int, context: int, shared: int) -> Traffic:
             f"--shared is {_count(shared)}, but --context is {_count(context)}; the prefix is a part of the context"
         )
     name = f"{requests}x{_count(context)}-even" + f", {_count(shared)} shared" * bool(shared)
-    return Traffic(name, (context,) * requests, tuple((request, 0, shared) for request in range(1, requests) if shared))
+    return Traffic(name, (context,) * requests).on_one_prefix(shared)
 
 
 def _count(count: int) -> str:

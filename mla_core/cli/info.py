@@ -93,7 +93,7 @@ def _shape_info(args: argparse.Namespace) -> None:
     query_dtype = args.query_dtype or spec.query_dtype
     heads, query_len = args.shape
     choice = choose_on(described, spec, heads, query_len, query_dtype, args.batch_invariant, args.sparse)
-    stored = spec.format if spec.is_packed else workloads.DTYPE_NAMES[spec.dtype]
+    stored = workloads.stored_as(spec)
     facts = {
         "device": _NO_GPU if described.arch == "cpu" else hardware(described) + " by --gpu" * bool(args.gpu),
         "MLA_KERNELS": settings.kernels(),
