@@ -46,6 +46,11 @@ def wrap(target: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, classmethod(call) if isinstance(member, classmethod) else call)
 
 
+def is_from(layer: object, module: str) -> bool:
+    """Whether a layer's class, or a base of it, is in `module`, a dotted name under `vllm`. That is not imported."""
+    return any(cls.__module__ == f"vllm.{module}" for cls in type(layer).__mro__)
+
+
 def _after_configuring(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = create(*args, **kwargs)
     if _is_ours(config.attention_config.backend):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import mla_core as mla
-from mla_vllm import NAME, SPARSE_NAME, wrap
+from mla_vllm import NAME, SPARSE_NAME, is_from, wrap
 from mla_vllm.backend import fusion, indexer, lora
 
 
@@ -68,7 +68,7 @@ def adapt(layer: Any) -> None:
     layer.impl.adapted = lora.is_adapted(layer)
     if getattr(layer.impl, "our_indexer", False):
         indexer.adapt(layer)
-    if f"vllm.{KIMI}" not in {cls.__module__ for cls in type(layer).__mro__}:
+    if not is_from(layer, KIMI):
         return
     for target, hook in KIMI_HOOKS.items():
         wrap(target, hook)

@@ -24,7 +24,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 import mla_core as mla
-from mla_vllm import NAME, rules, wrap
+from mla_vllm import NAME, is_from, rules, wrap
 from mla_vllm.backend import fusion
 from mla_vllm.backend.routing import SHORT_EXTEND
 
@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def adapt(layer: Any) -> None:
-    if f"vllm.{LAYER}" not in {cls.__module__ for cls in type(layer).__mro__}:
+    if not is_from(layer, LAYER):
         raise ValueError(f"the core's indexer reaches only vLLM's CUDA layer, not {type(layer).__name__}: {rules.DROP}")
     layer.rotary, layer.index_rotary = map(fusion.rotary_of, (layer.rotary_emb, layer.indexer_rope_emb))
 
