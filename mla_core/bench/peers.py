@@ -33,7 +33,7 @@ class Peers:
 
     def __init__(self, device: torch.device, path: Path | None = None) -> None:
         self.notes: list[str] = []  # Who was left out of the run and why, and what a peer stands for.
-        self._device = device
+        self._gpu = devices.describe(device)
         self._ops: dict[str, Any] = {}
         self._root = _installed() if path is None else _open(path)
         if path is not None and not any(self._find(library.file) for library in LIBRARIES.values()):
@@ -61,7 +61,7 @@ class Peers:
             self.notes.append(text)
 
     def _load(self, library: Library) -> Any | None:
-        file, device = self._find(library.file), devices.describe(self._device)
+        file, device = self._find(library.file), self._gpu
         if library.needs_hopper and device.arch != "sm90":
             reason = "it needs a Hopper GPU"
         elif not device.is_nvidia:

@@ -20,6 +20,7 @@ from mla_core.cli.values import each, new_file, one, user_path
 from mla_core.formats.layouts import LAYOUTS
 from mla_core.kernels.common.numerics import INTERPRETED
 from mla_core.runtime import checks, devices
+from mla_core.testing import older_gpu
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 CHOICES = ("shapes", "traffic", "dtypes", "layouts", "page_sizes", "query_dtype")
@@ -48,6 +49,8 @@ def add_bench(commands: Any) -> None:
     bench.add_argument(
         "--peers", type=user_path, metavar="PATH", help="a folder, wheel or zip (default: installed vLLM)"
     )
+    older = one(lambda text: checks.choice("GPU", text, older_gpu.OLDER))
+    bench.add_argument("--as-gpu", type=older, metavar="ARCH", help="run the PTX of sm80, sm86 or sm89 on this GPU")
     bench.add_argument("--json", action="store_true", help="print JSON instead of tables")
     bench.add_argument("-o", "--output", type=new_file, metavar="FILE", help="also store the results as JSON")
     _add_plot(bench)
@@ -78,6 +81,8 @@ def _bench(args: argparse.Namespace) -> None:
 
     if settings.kernels() == "torch" or INTERPRETED:
         raise ValueError("bench times compiled kernels; unset MLA_KERNELS=torch and TRITON_INTERPRET")
+    if args.as_gpu:  # The peers stay this GPU's.
+        older_gpu.pretend(int(args.as_gpu.removeprefix("sm")))
 
     def save(so_far: results.Results) -> None:
         if args.output:
