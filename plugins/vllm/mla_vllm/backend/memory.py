@@ -25,11 +25,13 @@ class CacheViews:
 
     KEPT = 2  # A layer's own cache, and a gathered copy.
 
-    def __init__(self, wrap: Callable[[torch.Tensor, torch.Tensor], mla.KVCache]) -> None:
+    def __init__(self, wrap: Callable[[torch.Tensor, Any], mla.KVCache]) -> None:
         self._wrap = wrap
         self._caches: dict[Hashable, tuple[mla.KVCache, weakref.ref]] = {}
 
-    def __call__(self, storage: torch.Tensor, scale: torch.Tensor, owner: torch.Tensor | None = None) -> mla.KVCache:
+    def __call__(
+        self, storage: torch.Tensor, scale: torch.Tensor | float, owner: torch.Tensor | None = None
+    ) -> mla.KVCache:
         key = storage.data_ptr(), storage.shape, storage.stride(0), id(scale)
         if (entry := self._caches.get(key)) is None:
             if len(self._caches) == self.KEPT:
@@ -51,13 +53,13 @@ class EngineMemory:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.dtype = torch.get_default_dtype()
-        self.cache_dtype = FP8 if self.kv_cache_dtype.startswith("fp8") else self.dtype
+        self.cache_dtype = FP8 if self.kv_cache_dtype.startswith(("fp8", "nvfp4")) else self.dtype
         self.layout = mla.settings.cache_layout()
         self.device = torch.device(get_current_vllm_config().device_config.device)
         self.cache = CacheViews(self._pages)
 
     def spec(self, page_size: int) -> mla.CacheSpec:
-        form = "fp8_ds_mla" if self.kv_cache_dtype == "fp8_ds_mla" else "uniform"
+        form = self.kv_cache_dtype if self.kv_cache_dtype.endswith("_ds_mla") else "uniform"
         return mla.CacheSpec(page_size, self.kv_lora_rank, self.qk_rope_head_dim, self.cache_dtype, self.layout, form)
 
     def _pages(self, storage: torch.Tensor, scale: torch.Tensor) -> mla.KVCache:
