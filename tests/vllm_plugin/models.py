@@ -48,7 +48,8 @@ def as_block_fp8(rounded, path):
 def in_blocks(weight):
     """The stored values, their scales, and the product. Neighbouring blocks have other scales."""
     rows, columns = (torch.arange(size) // BLOCK for size in weight.shape)
-    scales = 2.0 ** -(5 + (rows[:, None] + 2 * columns) % 3)
+    largest = weight.float().abs().max().log2().ceil().clamp(min=1)
+    scales = 2.0 ** (largest - 6 - (rows[:, None] + 2 * columns) % 3)
     stored = (weight / scales).to(torch.float8_e4m3fn)
     return stored, scales[::BLOCK, ::BLOCK].contiguous(), stored.float() * scales
 
