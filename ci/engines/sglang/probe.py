@@ -64,6 +64,7 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
         )
         watch(attention.Backend, "forward_decode", lambda backend, *_, **__: _path("absorbed", backend))
         watch(attention.Backend, "forward_decode", _alignment)
+        watch(attention.Backend, "forward_decode", lambda *_, w_uv=None, **__: ["projected"] * (w_uv is not None))
         watch(attention.Backend, "forward_decode", _query_scaling)
         watch(attention.Backend, "prepare_prefill_qkv", lambda backend, **_: _path("expanded", backend))
         watch(attention.Backend, "prepare_prefill_qkv", _padding)
