@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from ci.models import checkpoints
 
 HIDDEN = checkpoints.SIZES["hidden_size"]
-BLOCK, IS_QUANTISED = 128, re.compile(r"_proj(_with_mqa)?\.weight$")
+BLOCK = 128
+IS_QUANTISED = re.compile(r"((?<!weights)(?<!eh)_proj(_with_mqa)?|indexer\.w(k|q_b))\.weight$")
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 
 
