@@ -8,6 +8,7 @@ from mla_core.absorbed.choice import Choice, choose_decode, sharing_pays
 from mla_core.absorbed.decode import decode, workspace_bytes
 from mla_core.absorbed.page_table import page_table_from_slots
 from mla_core.absorbed.plan import MetadataBuilder, Step
+from mla_core.absorbed.projection import max_projected_tokens
 from mla_core.absorbed.shard import Shard
 from mla_core.absorbed.sparse import sparse_attention
 from mla_core.absorbed.tree_mask import pack_tree_mask
@@ -48,6 +49,7 @@ __all__ = [
     "extend",
     "extend_bytes",
     "find_shared_prefixes",
+    "max_projected_tokens",
     "merge",
     "pack_tree_mask",
     "page_table_from_slots",

@@ -18,6 +18,7 @@ from mla_core.expanded.plan import ExtendPlan
 from mla_core.expanded.prefill import check_head_dims, prefill
 from mla_core.runtime import checks
 from mla_core.tuning.decode import BLOCK_ROWS
+from mla_core.tuning.projection import LEAST_TOKENS
 
 
 def warm_up(
@@ -40,7 +41,7 @@ def warm_up(
 
     `dtype` is the model's, and `length_dtype` that of `kv_lens`. `q_scale` makes the query FP8. `head_dims`, a head's
     nope and value widths, adds `prefill` and `extend`. The cache is left as it is; the builder's last step is lost.
-    `w_uk` and `w_uv` are any layer's, if the ops will get them.
+    `w_uk` and `w_uv` are any layer's, if the ops will get them in some steps.
 
     With `sparse`, the layer calls `sparse_attention` with the builder's head count and `batch_invariant`, and
     `length_dtype` is that of its `lengths`, or None. Then `head_dims` adds only `prefill` with whole keys.
@@ -57,14 +58,20 @@ def warm_up(
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
     choice = replace(choice, config=f"{shape}; {choice.config}")
 
-    options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, "w_uv": w_uv}
-    if w_uv is None:  # An FP8 query would not say what dtype the result has.
-        options["out"] = torch.zeros(1, heads, spec.value_width, dtype=dtype, device=cache.device)
-    if sparse:
-        _sparse(cache, builder, query_dtype, length_dtype, options)
-    else:
-        q = _update(cache, builder, dtype, q_scale, rotary, w_uk, build_options.get("shard"))
-        _decode(q, cache, builder, length_dtype, options, build_options)
+    if not sparse:
+        _update(cache, builder, dtype, q_scale, rotary, w_uk, build_options.get("shard"))
+    zeros = functools.partial(torch.zeros, device=cache.device)
+    # An FP8 query would not say what dtype the result has.
+    endings = [(1, {"out": zeros(1, heads, spec.value_width, dtype=dtype)})]
+    if w_uv is not None:
+        endings += [(tokens, {"w_uv": w_uv}) for tokens in LEAST_TOKENS if sparse or tokens <= builder.max_tokens]
+    for tokens, ending in endings:
+        q = zeros(tokens, heads, spec.width, dtype=query_dtype)
+        options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, **ending}
+        if sparse:
+            _sparse(q, cache, builder, length_dtype, options)
+        else:
+            _decode(q, cache, builder, length_dtype, options, build_options)
     if head_dims is not None:
         if not sparse:
             _extend(cache, heads, dtype, *head_dims)
@@ -107,21 +114,20 @@ def _update(
     rotary: Rotary | None,
     w_uk: torch.Tensor | None,
     shard: Shard | None,
-) -> torch.Tensor:
-    """Runs both updates, and returns a query for `decode`."""
+) -> None:
+    """Runs both updates, and with `w_uk` the one that absorbs."""
     spec, zeros = cache.spec, functools.partial(torch.zeros, dtype=dtype, device=cache.device)
     positions = zeros(1, dtype=torch.int64)
     keys = positions - 1, zeros(1, spec.latent_dim), zeros(1, spec.rope_dim)  # No slot, so nothing is stored.
     heads = max(builder.heads // (shard.world if shard else 1), 1)  # The ranks' queries are gathered afterwards.
     if w_uk is not None:
         checks.strided("w_uk", w_uk, (heads, "N", spec.latent_dim), (dtype,), cache.device)
-    q_first, q_rope = (
-        zeros(1, heads, spec.latent_dim if w_uk is None else w_uk.shape[1]),
-        zeros(1, heads, spec.rope_dim),
-    )
+    q_rope = zeros(1, heads, spec.rope_dim)
     update_cache_(cache, *keys, q_rope, rotary=rotary, positions=positions)
-    q = update_cache(cache, *keys, q_first, q_rope, rotary=rotary, positions=positions, q_scale=q_scale, w_uk=w_uk)
-    return q[:, :1].repeat(1, builder.heads, 1)
+    update = functools.partial(update_cache, cache, *keys, rotary=rotary, positions=positions, q_scale=q_scale)
+    update(zeros(1, heads, spec.latent_dim), q_rope)
+    if w_uk is not None:
+        update(zeros(1, heads, w_uk.shape[1]), q_rope, w_uk=w_uk)
 
 
 def _decode(
@@ -139,16 +145,15 @@ def _decode(
 
 
 def _sparse(
+    q: torch.Tensor,
     cache: KVCache,
     builder: MetadataBuilder,
-    query_dtype: torch.dtype,
     length_dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> None:
-    """Runs one sparse call: neither the number of tokens nor the width of their lists decides a kernel."""
-    zeros = functools.partial(torch.zeros, device=cache.device)
-    q = zeros(1, builder.heads, cache.spec.width, dtype=query_dtype)
-    no_keys, lengths = zeros(1, 1, dtype=torch.int32) - 1, zeros(1, dtype=length_dtype) if length_dtype else None
+    """Runs one sparse call: the width of the lists decides no kernel."""
+    zeros = functools.partial(torch.zeros, len(q), device=cache.device)
+    no_keys, lengths = zeros(1, dtype=torch.int32) - 1, zeros(dtype=length_dtype) if length_dtype else None
     sparse_attention(q, cache, no_keys, lengths=lengths, batch_invariant=builder.batch_invariant, **options)
 
 

@@ -23,6 +23,7 @@ from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FLOATS, FP8, Scale
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, warn
 from mla_core.tuning import decode as tuning
+from mla_core.tuning.projection import merge_config
 
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -120,10 +121,13 @@ def run_kernels(
     workspace: torch.Tensor | None,
     return_lse: bool,
     unplanned: Requests | None = None,
+    w_uv: torch.Tensor | None = None,
 ) -> Result:
     """Attends by `batch.plan`, or by a plan for `unplanned` that it makes first. It allocates after its last check."""
     device, (tokens, heads, _), value_width = cache.device, query.latent.base.shape, cache.spec.value_width
-    regular = cache.is_regular and is_regular(query.latent, query.rope, *([] if out is None else [rows_of(out)]))
+    latents = out if w_uv is None else None  # Where attention leaves its result.
+    given = [query.latent, query.rope, *([] if latents is None else [rows_of(latents)])]
+    regular = cache.is_regular and is_regular(*given)
     family = _choose_family(shape._replace(regular=regular), planner)
     config = family.config(shape, planner.config, planner.gpu)
     size = scratch_bytes(planner.partial_rows, value_width, config.partial_dtype)
@@ -132,11 +136,14 @@ def run_kernels(
 
     plan_size = 0 if unplanned is None else 4 * math.prod(planner.plan_shape)
     scratch = _as_bytes(allocate((size + plan_size,), torch.uint8, device) if workspace is None else workspace)
+    dtype = _result_dtype(shape.query_dtype) if w_uv is None else w_uv.dtype
+    if latents is None:
+        latents = allocate((tokens, heads, value_width), dtype, device)
     if out is None:
-        out = allocate((tokens, heads, value_width), _result_dtype(shape.query_dtype), device)
+        out = latents if w_uv is None else allocate((tokens, heads, w_uv.shape[2]), dtype, device)
     lse = allocate((tokens, heads), torch.float32, device) if return_lse else None
     partials = scratch[:size].view(config.partial_dtype)
-    output = Output(rows_of(out), lse, partials, planner.partial_rows, constants(value_width))
+    output = Output(rows_of(latents), lse, partials, planner.partial_rows, constants(value_width))
 
     if planner.batch_invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
@@ -150,8 +157,13 @@ def run_kernels(
             batch = batch._replace(plan=room.view(torch.int32))
             planner.deal(batch.plan, unplanned, batch.mode, batch.page_table)
         family.attend(batch, query, cache, output, config)
+        if planner.splits and w_uv is not None and (tiles := merge_config(tokens, w_uv.shape, planner.gpu)):
+            projection.project_partials(batch, cache, output, w_uv, out, config, tiles)
+            return out if lse is None else (out, lse)
         if planner.splits:
             family.combine(batch, cache, output, config)
+    if w_uv is not None:
+        projection.project(latents, w_uv, out)
     return out if lse is None else (out, lse)
 
 

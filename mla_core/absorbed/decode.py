@@ -111,8 +111,7 @@ def _decode(
     shape = tuning.Shape(cache.spec, rows, first.dtype, batch_invariant=step.mode.invariant, sharer_rows=sharer_rows)
     pages = cache.storage.shape[0]
     batch = Batch(builder.plan, table, table.stride(0), heads, tokens * heads, step.tree_mask, pages, step.mode)
-    attend = partial(bind.run_kernels, shape, query, cache, builder, batch, workspace=workspace, return_lse=return_lse)
-    return bind.run_projected(attend, q, cache, w_uv, out)
+    return bind.run_kernels(shape, query, cache, builder, batch, out, workspace, return_lse, w_uv=w_uv)
 
 
 def workspace_bytes(

@@ -3,17 +3,29 @@
 import torch
 
 from mla_core.cache.kv_cache import KVCache
-from mla_core.kernels.combine.project import project_values
-from mla_core.kernels.common.projection import Matrices, programs
+from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.combine.partials import PlanShape
+from mla_core.kernels.combine.project import merge_and_project, project_values
+from mla_core.kernels.common.operands import Output
+from mla_core.kernels.common.pieces import Batch
+from mla_core.kernels.common.projection import matrices_of, programs
 from mla_core.kernels.common.rows import rows_of
 from mla_core.runtime import checks, devices
 from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import projection as tuning
+from mla_core.tuning.decode import DecodeConfig
+
+
+def max_projected_tokens(spec: CacheSpec, heads: int, device: torch.device | str = "cuda") -> int:
+    """The most tokens in a step for which `w_uk` and `w_uv` are known to be faster than two `torch.bmm`; or 0."""
+    checks.instance("spec", spec, CacheSpec)
+    checks.integer("heads", heads, 1)
+    return tuning.most_tokens(heads, devices.describe(devices.resolve(device)))
 
 
 def check_w_uv(w_uv: torch.Tensor, q: torch.Tensor, cache: KVCache) -> None:
-    """An FP8 query does not say what the model's dtype is, so it takes either."""
-    dtypes = (torch.bfloat16, torch.float16) if q.dtype == checks.FP8 else (q.dtype,)
+    """An FP8 query does not say what the model's dtype is, so it takes any."""
+    dtypes = checks.FLOATS[: 3 if cache.device.type == "cpu" else 2] if q.dtype == checks.FP8 else (q.dtype,)
     checks.strided("w_uv", w_uv, (q.shape[1], cache.spec.value_width, "V"), dtypes, cache.device)
     checks.integer("the width of w_uv", w_uv.shape[2], 1, tuning.MAX_WIDTH)
 
@@ -22,7 +34,27 @@ def project(latents: torch.Tensor, w_uv: torch.Tensor, out: torch.Tensor) -> Non
     """Only straight after attention: the kernel reads `w_uv` before it waits for the one in front."""
     if tokens := len(latents):
         gpu = devices.describe(out.device)
-        config = tuning.projection_config(w_uv.shape[0], w_uv.shape[1], w_uv.shape[2], gpu)
-        arguments = (rows_of(latents), Matrices(w_uv, *w_uv.stride()), rows_of(out), tokens, constants(config))
+        config = tuning.projection_config(w_uv.shape, gpu)
+        arguments = (rows_of(latents), matrices_of(w_uv), rows_of(out), tokens, constants(config))
         options = {"num_warps": tuning.WARPS, "num_stages": 1, **gpu.overlap}
         launch(project_values, (programs(config, tokens),), out.device, *arguments, **options)
+
+
+def project_partials(
+    batch: Batch,
+    cache: KVCache,
+    attended: Output,
+    w_uv: torch.Tensor,
+    out: torch.Tensor,
+    decode: DecodeConfig,
+    config: tuning.MergeConfig,
+) -> None:
+    """Takes the place of a balanced plan's merge, and of `project` after it."""
+    gpu = devices.describe(out.device)
+    shape = PlanShape(decode.workers, decode.combine.block_rows, decode.combine.rows, batch.mode.sharing)
+    operands = (batch.plan, len(out), attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
+    tiles, grid = map(constants, (config.projection, config.lanes, shape)), (programs(config.projection, len(out)),)
+    options = {"num_warps": config.warps, "num_stages": 1, **gpu.overlap}
+    if gpu.is_nvidia:  # Left to itself, ptxas makes room for a second program, and so keeps fewer loads in flight.
+        options["maxnreg"] = min(2048 // config.warps, 255)
+    launch(merge_and_project, grid, out.device, *operands, *tiles, **options)

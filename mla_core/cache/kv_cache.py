@@ -12,6 +12,7 @@ from mla_core.formats.tokens import Scaling
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
 from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
 from mla_core.kernels.common.paging import Pool
+from mla_core.kernels.common.projection import matrices_of, programs
 from mla_core.kernels.common.rows import Rows, is_regular, rows_of
 from mla_core.reference import cache as reference
 from mla_core.runtime import checks, devices
@@ -21,6 +22,7 @@ from mla_core.runtime.compile import opaque
 from mla_core.runtime.composite import Composite
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, operand
 from mla_core.tuning import copying
+from mla_core.tuning.projection import projection_config
 
 _NO_SLOT = -1
 
@@ -227,19 +229,23 @@ def launch_store(
     rotation: Rotation | None = None,
     positions: torch.Tensor | None = None,
     q_factor: torch.Tensor | None = None,
+    w_uk: torch.Tensor | None = None,
 ) -> None:
     """The one launch of `KVCache.write`, `update_cache` and `update_cache_`."""
     tokens = latent.shape[0]
     if not tokens:
         return
-    in_place = queries is not None and queries.out is None
-    config = copying.store(cache.spec, in_place)
-    keys, vectors = NewKeys(rows_of(latent), rows_of(k_rope)), (slots, positions, q_factor)
-    grid = (triton.cdiv(tokens, config.keys) + triton.cdiv(tokens * heads, config.rows),)
+    in_place, gpu = queries is not None and queries.out is None, devices.describe(cache.device)
+    rope_rows, projection = in_place or w_uk is not None, None if w_uk is None else projection_config(w_uk.shape, gpu)
+    config, absorbers = copying.store(cache.spec, rope_rows), programs(projection, tokens) if projection else 0
+    rows = 0 if rope_rows and not cache.spec.rope_dim else tokens * heads
+    grid = (absorbers + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
+    keys, matrices = NewKeys(rows_of(latent), rows_of(k_rope)), None if w_uk is None else matrices_of(w_uk)
+    operands = (cache.pool, keys, queries, matrices, rotation, slots, positions, q_factor)
     bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
-    sizes = (tokens, slots.shape[0], skip_slot, *bounds, heads, config.keys, config.rows, in_place)
-    options = {"num_warps": config.warps, **devices.describe(cache.device).overlap}
-    launch(store_kernel, grid, cache.device, cache.pool, keys, queries, rotation, *vectors, *sizes, **options)
+    tiles = (constants(projection), heads, config.keys, config.rows, in_place)
+    sizes = (tokens, slots.shape[0], skip_slot, *bounds, absorbers, *tiles)
+    launch(store_kernel, grid, cache.device, *operands, *sizes, num_warps=config.warps, num_stages=1, **gpu.overlap)
 
 
 def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:

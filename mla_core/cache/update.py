@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-import triton
 
 from mla_core.cache.kv_cache import KVCache, check_keys, launch_store
-from mla_core.kernels.cache.absorb import absorb_kernel
-from mla_core.kernels.cache.store import NewKeys, Queries, Rotation
-from mla_core.kernels.common.projection import Matrices, programs
+from mla_core.kernels.cache.store import Queries, Rotation
 from mla_core.kernels.common.rows import rows_of
 from mla_core.reference import update as reference
 from mla_core.reference.projection import per_head
@@ -19,9 +16,8 @@ from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
 from mla_core.runtime.composite import Composite
-from mla_core.runtime.launch import UNSCALED, allocate, constants, launch
-from mla_core.tuning import copying
-from mla_core.tuning.projection import MAX_WIDTH, projection_config
+from mla_core.runtime.launch import UNSCALED, allocate, constants
+from mla_core.tuning.projection import MAX_WIDTH
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,9 +107,6 @@ def update_cache(
         return out.copy_(reference.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
     scale = UNSCALED if q_scale is None else q_scale
     queries = Queries(rows_of(q_latent), rows_of(q_rope), rows_of(out), scale)
-    if w_uk is not None:
-        _launch_absorb(cache, slots, latent, k_rope, skip_slot, queries, w_uk, rotation, positions, q_factor)
-        return out
     launch_store(
         cache,
         slots,
@@ -125,6 +118,7 @@ def update_cache(
         rotation=rotation,
         positions=positions,
         q_factor=q_factor,
+        w_uk=w_uk,
     )
     return out
 
@@ -174,36 +168,6 @@ def update_cache_(
             rotation=rotation,
             positions=positions if rotation else None,
         )
-
-
-def _launch_absorb(
-    cache: KVCache,
-    slots: torch.Tensor,
-    latent: torch.Tensor,
-    k_rope: torch.Tensor,
-    skip_slot: int,
-    queries: Queries,
-    w_uk: torch.Tensor,
-    rotation: Rotation | None,
-    positions: torch.Tensor | None,
-    q_factor: torch.Tensor | None,
-) -> None:
-    spec, gpu, tokens, (heads, depth, width) = cache.spec, devices.describe(cache.device), len(latent), w_uk.shape
-    if not tokens:
-        return
-    config, tiles = projection_config(heads, depth, width, gpu), copying.store(spec, in_place=spec.rope_dim > 0)
-    absorbers, rotators = programs(config, tokens), triton.cdiv(tokens * heads, tiles.rows) if spec.rope_dim else 0
-    operands = (
-        cache.pool,
-        NewKeys(rows_of(latent), rows_of(k_rope)),
-        queries,
-        Matrices(w_uk, *w_uk.stride()),
-        rotation,
-    )
-    sizes = (tokens, len(slots), skip_slot, cache.capacity, len(rotation.cos_sin.base) if rotation else 0, absorbers)
-    arguments = (*operands, slots, positions, q_factor, *sizes, constants(config), tiles.keys, tiles.rows)
-    grid = (absorbers + triton.cdiv(tokens, tiles.keys) + rotators,)
-    launch(absorb_kernel, grid, cache.device, *arguments, num_warps=tiles.warps, num_stages=1, **gpu.overlap)
 
 
 def _rotation(cache: KVCache, rotary: Rotary | None, positions: torch.Tensor | None, tokens: int) -> Rotation | None:

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from mla_core.absorbed.decode import check_step, check_values, decode
 from mla_core.absorbed.plan import MetadataBuilder, Step
+from mla_core.absorbed.projection import max_projected_tokens
 from mla_core.cache.kv_cache import KVCache
-from mla_core.cache.update import update_cache_
+from mla_core.cache.update import Rotary, update_cache, update_cache_
 from mla_core.expanded.extend import extend
 from mla_core.expanded.plan import ExtendPlan, Lengths
 from mla_core.layer import weights
@@ -105,10 +106,26 @@ class MLAAttention(nn.Module):
         q, latent, k_rope, gate = self._project(hidden, step.positions)
         if self._rotary is not None and self._rotary.cos_sin.device != hidden.device:  # The layer has been moved.
             self._rotary = rotary(geometry.rope, self.max_positions, hidden.device)
-        q_rope = q[..., geometry.nope_dim :]
-        update_cache_(cache, step.slots, latent, k_rope, q_rope, rotary=self._rotary, positions=step.positions)
-
         attended = q.new_empty(*q.shape[:2], geometry.value_dim)
+        if len(step.paths) == 1 and isinstance(path := step.paths[0][1], Step):
+            new = (step.slots, latent, k_rope, self._rotary, step.positions)
+            _store_and_absorb(q, self.latent_up_weight, cache, path, self.scale, attended, *new)
+        else:
+            self._attend_by_paths(q, latent, k_rope, cache, step, attended)
+        attended = attended.flatten(1)
+        return functional.linear(attended * gate.sigmoid() if geometry.gated else attended, self.output_weight)
+
+    def _attend_by_paths(
+        self,
+        q: torch.Tensor,
+        latent: torch.Tensor,
+        k_rope: torch.Tensor,
+        cache: KVCache,
+        step: MixedStep,
+        attended: torch.Tensor,
+    ) -> None:
+        q_rope = q[..., self._geometry.nope_dim :]
+        update_cache_(cache, step.slots, latent, k_rope, q_rope, rotary=self._rotary, positions=step.positions)
         for rows, path in step.paths:
             out = attended[rows]
             if isinstance(path, ExtendPlan):
@@ -117,8 +134,6 @@ class MLAAttention(nn.Module):
                 _absorb(q[rows], self.latent_up_weight, cache, path, self.scale, out)
             if not isinstance(rows, slice):  # Then `out` is a copy.
                 attended[rows] = out
-        attended = attended.flatten(1)
-        return functional.linear(attended * gate.sigmoid() if geometry.gated else attended, self.output_weight)
 
     def _project(self, hidden: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Projects `hidden` to the query, the latent, the key's rope part and the gate, if any. Nothing is rotated."""
@@ -187,6 +202,31 @@ class MLAAttention(nn.Module):
         for name, got, wanted in zip(("heads", "latent_dim", "rope_dim", "dtype", "device"), theirs, ours, strict=True):
             if got != wanted:
                 raise ValueError(f"builder has {name} {got}; it must have the layer's, {wanted}")
+
+
+@opaque(writes=("q", "k_rope", "_storage"))  # So that the number of tokens decides nothing while torch traces.
+def _store_and_absorb(
+    q: torch.Tensor,
+    weight: torch.Tensor,
+    cache: KVCache,
+    step: Step,
+    scale: float,
+    out: torch.Tensor,
+    slots: torch.Tensor,
+    latent: torch.Tensor,
+    k_rope: torch.Tensor,
+    rotary: Rotary | None,
+    positions: torch.Tensor,
+) -> None:
+    """A step whose tokens are all absorbed. In a small one, the ops take the up-projections into their launches."""
+    w_uk, w_uv = weight.split([weight.shape[1] - out.shape[2], out.shape[2]], 1)
+    q_nope, q_rope = q.split([w_uk.shape[1], cache.spec.rope_dim], -1)
+    if len(q) <= max_projected_tokens(cache.spec, len(weight), cache.device) and not step.builder.batch_invariant:
+        q = update_cache(cache, slots, latent, k_rope, q_nope, q_rope, rotary=rotary, positions=positions, w_uk=w_uk)
+        decode(q, cache, step, scale=scale, out=out, w_uv=w_uv.mT)
+    else:
+        update_cache_(cache, slots, latent, k_rope, q_rope, rotary=rotary, positions=positions)
+        _absorb(q, weight, cache, step, scale, out)
 
 
 @opaque()  # torch.compile takes no `out=` that is transposed.

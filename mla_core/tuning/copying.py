@@ -30,13 +30,14 @@ class MergeConfig(NamedTuple):
     warps: int
 
 
-def store(spec: CacheSpec, in_place: bool) -> StoreConfig:
+def store(spec: CacheSpec, rope_rows: bool) -> StoreConfig:
     """One or two 16-byte loads a thread: more make a small batch wait, and fewer leave a large one short of bandwidth.
 
-    A row rotated in place is only a rope part. At one load a thread, each pair meets its angle with no shuffle.
+    With `rope_rows`, a row is only a rope part. At one load a thread, each pair meets its angle with no shuffle.
     """
     widest = max(spec.latent_dim, spec.rope_dim)
-    return StoreConfig(keys=1024 // widest, rows=1024 // spec.rope_dim if in_place else 2048 // widest, warps=4)
+    rows = 1024 // spec.rope_dim if rope_rows and spec.rope_dim else 2048 // widest
+    return StoreConfig(keys=1024 // widest, rows=rows, warps=4)
 
 
 def gather(spec: CacheSpec) -> GatherConfig:

@@ -9,11 +9,14 @@ from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase, SparseCase, poisoned
 from mla_core.testing.measures import relative_error, same_bits
 from mla_core.testing.pools import junk_cache, same_bytes
+from mla_core.testing.sharing import SharingCase, groups_of
+from mla_core.testing.variants import record_variants
 
 pytestmark = pytest.mark.usefixtures("seed")
 
 BF16, FP16 = torch.bfloat16, torch.float16
-R, E = (512, 64) if torch.cuda.is_available() else (32, 16)
+ON_GPU = torch.cuda.is_available()
+R, E = (512, 64) if ON_GPU else (32, 16)
 SPEC = mla.CacheSpec(64, R, E)
 
 
@@ -40,7 +43,80 @@ def test_decode_projects_its_result(spec, query_dtype, dtype, value, device, ker
     out, lse = case.decode(step, w_uv=w_uv, out=None)
     assert (out.shape, out.dtype) == ((5, 3, value), dtype)
     assert_as_good_as_the_chain(out, latents, case.expected()[0], w_uv)
-    assert same_bits(lse, plain_lse) and not out[2].any() and not out[4].any()
+    torch.testing.assert_close(lse, plain_lse, rtol=1e-6, atol=1e-6)  # Its float32 sum has another order.
+    assert not out[2].any() and not out[4].any()
+
+
+def assert_projects_every_request(case, value):
+    """Each token by itself, so that none can hide behind the others."""
+    w_uv = matrices(case.heads, 16, value, case.device)[1]
+    out, lse = case.decode(w_uv=w_uv, out=poisoned((len(case.q), case.heads, value), BF16, case.device))
+    (latents, plain_lse), exact = case.decode(), case.expected()[0]
+    assert_as_good_as_the_chain(out, latents, exact, w_uv)
+    for got, want in zip(out, per_head(exact, w_uv), strict=True):
+        assert relative_error(got, want) <= 0.005 if want.any() else not got.any()
+    torch.testing.assert_close(lse, plain_lse, rtol=1e-6, atol=1e-6)
+
+
+BATCHES = {
+    "one long request": (5, [20000 if ON_GPU else 700], 1),
+    "a request in one piece": (2, [60], 1),
+    "drafts in several blocks": (24, [900, 70, 0], [3, 2, 0]),
+    "too many for one launch": (2, [300, *[30] * 3], [1, 14, 14, 14]),
+}
+if ON_GPU:
+    BATCHES |= {
+        f"{heads} heads, {requests} x {new}": (heads, [40000, *range(500, 400 * requests, 400)][:requests], new)
+        for heads in (16, 20, 64, 128)
+        for requests, new in ((1, 1), (1, 2), (3, 1), (8, 1), (4, 4), (27, 1))
+    }
+
+
+@pytest.mark.parametrize(("heads", "kv_lens", "query_lens"), BATCHES.values(), ids=BATCHES)
+def test_rows_in_any_number_of_pieces_are_projected(heads, kv_lens, query_lens, device, kernels):
+    padding = len(kv_lens) // 3
+    assert_projects_every_request(DecodeCase(SPEC, heads, kv_lens, query_lens, device, padding_tokens=padding), 128)
+
+
+def test_a_row_may_have_more_partials_than_are_loaded_at_once(device, kernels, workers):
+    workers(40)
+    assert_projects_every_request(DecodeCase(SPEC, 2, [2600, 3], 1, device), 32)
+
+
+def test_rows_that_share_a_prefix_are_projected(device, kernels):
+    prefix = 30000 if ON_GPU else 1280
+    kv_lens, forks = [prefix + 70, 300, prefix + 3, prefix + 500], [(2, 0, prefix), (3, 0, prefix)]
+    case = SharingCase(SPEC, 6, kv_lens, [2, 1, 1, 2], device, forks, padding_tokens=1)
+    assert groups_of(case.build()).keys() == {(0, 2, 3)}
+    assert_projects_every_request(case, 32)
+
+
+def test_an_invalid_request_spoils_no_other(device, kernels):
+    case = DecodeCase(SPEC, 2, [500, 600, 40], 1, device)
+    w_uv, want = matrices(2, 16, 32, device)[1], case.expected()[0]
+    case.page_table[1, 4] = -1
+    out, lse = case.decode(w_uv=w_uv, out=None)
+    assert out[1].isnan().all() and lse[1].isnan().all()
+    assert relative_error(out[::2], per_head(want[::2], w_uv)) <= 0.005
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_sinks_count_in_a_projected_result(invariant, device, kernels):
+    case = SparseCase(SPEC, 4, 2, 2048 if ON_GPU else 300, device)
+    w_uv, options = matrices(4, 16, 32, device)[1], {"sinks": torch.arange(4.0, device=device) * 4}
+    exact = mla.sparse_attention(case.q, case.cache, case.indices, scale=case.scale, **options)
+    out, _ = case.attend(w_uv=w_uv, out=None, batch_invariant=invariant, **options)
+    assert relative_error(out, per_head(exact, w_uv)) <= 0.005 < relative_error(exact, case.attend()[0]) / 10
+
+
+@pytest.mark.skipif(ON_GPU, reason="watches the interpreter; the engine tests trace a GPU")
+def test_a_small_step_takes_three_launches(device):
+    case, (w_uk, w_uv) = DecodeCase(SPEC, 2, [300], 1, device), matrices(2, 16, 16, device)
+    step, (latent, k_rope) = case.build(), case.q[:, 0].split([R, E], -1)
+    with record_variants() as launched:
+        q = mla.update_cache(case.cache, case.slots[0][-1:], latent, k_rope, *case.q[..., :32].chunk(2, -1), w_uk=w_uk)
+        case.decode(step, q=q, w_uv=w_uv, out=None)
+    assert sorted(name for name, _ in launched) == ["merge_and_project", "portable_decode", "store_kernel"]
 
 
 def test_sparse_attention_projects_into_a_strided_out_and_keeps_nan(device, kernels):

@@ -57,6 +57,7 @@ CALLS = {
     "count_absorbed": "spec query_lens prefix_lens heads nope_dim value_dim",
     "find_shared_prefixes": "spec page_table prefix_lens heads",
     "sharing_pays": "spec heads max_query_len query_dtype=dtype",
+    "max_projected_tokens": "spec heads device",
     "choose_prefill": "spec head_dims device",
     "MLAAttention": "config tensors prefix tp_rank tp_size dtype device",
     "MLAAttention.plan": "self=layer builder page_table query_lens prefix_lens",

@@ -21,6 +21,7 @@ SET_UP = {
     "CacheSpec", "KVCache", "KVCache.allocate", "Rotary", "Shard", "MetadataBuilder", "workspace_bytes", "ExtendPlan",
     "decode_is_cheaper", "MLAAttention", "MLAAttention.plan", "choose_decode", "warm_up",
     "count_absorbed", "find_shared_prefixes", "choose_prefill", "extend_bytes", "sharing_pays",
+    "max_projected_tokens",
 }  # fmt: skip
 OPS = [name for name in CALLS if name not in SET_UP]
 

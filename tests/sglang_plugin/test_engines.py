@@ -194,6 +194,16 @@ def test_settings_take_effect_and_every_path_is_met(name, outcome):
     assert "misaligned keys" not in outcome(name).events
 
 
+PROJECTED = ("plain", "segmented-mtp", "plain-tree", "shuffled-fp8", "fp8-query", "kimi", "mistral-small-4")
+LEFT_TO_SGLANG = ("deterministic", "fp8-weights", "lora", "dcp", "minicpm3")
+
+
+@each(*PROJECTED, *LEFT_TO_SGLANG)
+def test_the_core_takes_only_plain_up_projections(name, outcome):
+    is_measured = not ON_GPU or torch.cuda.get_device_capability() == (9, 0)
+    assert ("projected" in outcome(name).events) == (name in PROJECTED and is_measured)
+
+
 @pytest.mark.gpu
 @each(*REPLAYS)
 def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):

@@ -2,6 +2,9 @@
 
 The first programs take a few keys each, and the others a few query rows (token x head) each. No program needs
 another's result, so a single token with 128 heads spreads over the GPU as well as a long prompt does.
+
+For a query that is not yet absorbed, the rows are only its rope parts, and a third kind of program multiplies the rest
+by W_UK. Those come before the others, since they have the most to load.
 """
 
 from __future__ import annotations
@@ -25,6 +28,15 @@ from mla_core.kernels.common.numerics import (
 )
 from mla_core.kernels.common.paging import Pool, address, holds_exponents, holds_fp4, locate_slot
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.common.projection import (
+    Matrices,
+    ProjectionConfig,
+    Strip,
+    end_of,
+    load_strip,
+    multiply,
+    prefetch_strip,
+)
 from mla_core.kernels.common.rows import Rows, row_start
 
 
@@ -57,13 +69,14 @@ class Positions(NamedTuple):
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "slot_count", "skip_slot", "capacity", "max_positions"],
+    do_not_specialize=["tokens", "slot_count", "skip_slot", "capacity", "max_positions", "absorbers"],
     do_not_specialize_on_alignment=["slots", "positions", "q_factor"],
 )
 def store_kernel(
     pool: Pool,
     keys: NewKeys,
     queries: Queries | None,
+    w_uk: Matrices | None,
     rotation: Rotation | None,
     slots: tl.tensor,
     positions: tl.tensor | None,
@@ -73,18 +86,28 @@ def store_kernel(
     skip_slot: tl.tensor,
     capacity: tl.tensor,
     max_positions: tl.tensor,
+    absorbers: tl.tensor,
+    projection: ProjectionConfig | None,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     IN_PLACE: tl.constexpr,
 ) -> None:
+    program, key_programs = tl.program_id(0) - absorbers, tl.cdiv(tokens, KEYS)
+    if projection is not None and program < 0:
+        prefetch_strip(w_uk, tl.program_id(0), projection)  # The kernel in front may yet write it.
     # In this order, a kernel that starts early finds everything before this one complete.
     await_previous_kernel()
     admit_next_kernel()
 
     where = Positions(positions, max_positions)
-    program, key_programs = tl.program_id(0), tl.cdiv(tokens, KEYS)
-    if program < key_programs:
+    if projection is not None and program < 0:
+        strip = load_strip(w_uk, tl.program_id(0), projection)
+        for first in range(strip.first_token, end_of(strip, tokens, projection), projection.tokens):
+            owner = first + tl.arange(0, projection.tokens)[:, None]
+            kept = load_slots(slots, owner, slot_count, skip_slot) < capacity
+            _absorb(queries, strip, q_factor, owner, owner < tokens, kept, projection)
+    elif program < key_programs:
         key = program * KEYS + tl.arange(0, KEYS)[:, None]
         slot = load_slots(slots, key, slot_count, skip_slot)
         store_keys(pool, keys, rotation, where, key, key < tokens, tl.where(slot < capacity, slot, -1), IN_PLACE)
@@ -93,7 +116,8 @@ def store_kernel(
         token, head = row // HEADS, row % HEADS
         # A token whose key was lost would attend to whatever its page holds. Its query becomes NaN.
         stored = load_slots(slots, token, slot_count, skip_slot) < capacity
-        _prepare_queries(pool, queries, rotation, where, q_factor, token, head, token < tokens, stored, IN_PLACE)
+        rows = (token, head, token < tokens, stored)
+        _prepare_queries(pool, queries, rotation, where, q_factor, *rows, IN_PLACE, not IN_PLACE and w_uk is None)
 
 
 @triton.jit
@@ -168,10 +192,16 @@ def _scale_groups(groups: tl.tensor, LEAST: tl.constexpr = -13) -> tuple[tl.tens
     Other readers of the packed format round a scale to bfloat16 or to its exponent, which only these survive.
     """
     largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 2).to(tl.int32, bitcast=True)
+    scales, inverses = power_of_two_scales(largest, LEAST)
+    return scales, groups * inverses[:, :, None]
+
+
+@triton.jit
+def power_of_two_scales(largest: tl.tensor, LEAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Scales and their inverses, from the bits of the largest magnitudes: a GPU's logarithm is not exact."""
     # 448 is 1.75 * 2^8, and the sum carries into the exponent where the mantissa is above 1.75.
     exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 127 - 8, LEAST)
-    inverses = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
-    return ((127 + exponent) << 23).to(tl.float32, bitcast=True), groups * inverses[:, :, None]
+    return ((127 + exponent) << 23).to(tl.float32, bitcast=True), ((127 - exponent) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -201,9 +231,11 @@ def _prepare_queries(
     live: tl.tensor,
     stored: tl.tensor,
     IN_PLACE: tl.constexpr,
+    LATENT: tl.constexpr,
 ) -> None:
     if not IN_PLACE:
         scale = scalar(queries.scale)
+    if LATENT:
         column = tl.arange(0, pool.latent.width)[None, :]
         latent = nan_unless(stored, tl.load(row_start(queries.latent, token, head) + column, live))
     if pool.rope.width > 0:
@@ -214,9 +246,24 @@ def _prepare_queries(
         _overwrite(source, rope, live)
     else:
         target = row_start(queries.out, token, head)
-        put(target + column, weigh(latent, q_factor, token, live), scale, live)
+        if LATENT:
+            put(target + column, weigh(latent, q_factor, token, live), scale, live)
         if pool.rope.width > 0:
             put(target + pool.latent.width + rope_column, weigh(rope, q_factor, token, live), scale, live)
+
+
+@triton.jit
+def _absorb(
+    queries: Queries,
+    strip: Strip,
+    q_factor: tl.tensor | None,
+    token: tl.tensor,
+    live: tl.tensor,
+    stored: tl.tensor,
+    config: ProjectionConfig,
+) -> None:
+    scale, latent = scalar(queries.scale), nan_unless(stored, multiply(queries.latent, token, live, strip, config))
+    put(row_start(queries.out, token, strip.head) + strip.column, weigh(latent, q_factor, token, live), scale, live)
 
 
 @triton.jit

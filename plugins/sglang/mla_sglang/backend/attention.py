@@ -59,6 +59,11 @@ class Backend(AttentionBackend):
         decode_len = drafting.speculative_num_draft_tokens or 1
         shape = (self.spec, self.heads, decode_len, FP8 if self.q_scale else runner.dtype)
         self.shares_decodes = self.shares_prefixes and mla.sharing_pays(*shape)
+        # Ranks and a drafter's branches merge before W_UV. A choice by the batch's size would show in a row's bits.
+        projects = not (self.shard or self.deterministic or (ahead and self.branches > 1))
+        self.projected_tokens = mla.max_projected_tokens(self.spec, self.heads, self.device) if projects else 0
+        for layer in self.layers:
+            layer.module.fuse_bmm_without_q_lora = True  # Else SGLang would not ask `projections.put_off`.
         self.caches: dict[int, mla.KVCache] = {}
         self.key_scales = {attention.layer_id: _key_scale(attention, self.device) for _, attention in self.layers}
         self.up_projection = functools.cache(lambda linear: functools.partial(self._up_project, linear))
@@ -88,6 +93,7 @@ class Backend(AttentionBackend):
 
     def _warm_up(self, dtype: torch.dtype, decode_len: int) -> None:
         layer, prefills = self.layers[0], attention_backends()[0] == NAME
+        w_uk, w_uv = (self.projected_tokens and layer.up_projections) or (None, None)
         choice = mla.warm_up(
             mla.KVCache.allocate(self.spec, 1, self.device, self.key_scales[layer.attention.layer_id]),
             self.builder(0, 64),
@@ -98,6 +104,8 @@ class Backend(AttentionBackend):
             head_dims=self.head_dims if prefills else None,
             length_dtype=torch.int64,
             return_lse=self.shard is not None,
+            w_uk=w_uk,
+            w_uv=w_uv,
             shard=self.shard,
         )
         logger.info("%s: %s", NAME, choice.summary)
@@ -158,8 +166,13 @@ class Backend(AttentionBackend):
         cos_sin_cache: torch.Tensor | None = None,
         is_neox: bool = False,
         llama_4_scaling: torch.Tensor | None = None,
+        w_uk: torch.Tensor | None = None,
+        w_uv: torch.Tensor | None = None,
     ) -> Any:
-        """The absorbed path, in any mode. `v` is the latent, and so is `k` unless it includes its rope part."""
+        """The absorbed path, in any mode. `v` is the latent, and so is `k` unless it includes its rope part.
+
+        With the up-projections, which `projections` passes, `q` is not yet absorbed and the result is projected.
+        """
         cache, tokens = self.cache(layer), q.shape[0]
         if q_rope is None or k_rope is None:
             (q, q_rope), (k, k_rope) = (x.split([self.spec.latent_dim, self.spec.rope_dim], -1) for x in (q, k))
@@ -176,8 +189,11 @@ class Backend(AttentionBackend):
             q_scale=self.q_scale,
             q_factor=None if llama_4_scaling is None else llama_4_scaling.flatten()[:tokens],
             skip_slot=PADDING_SLOT,
+            w_uk=w_uk,
         )
         steps, scale = self.forward_metadata.steps(tokens), layer.scaling
+        if w_uv is not None:
+            return mla.decode(query, cache, steps[0], scale=scale, w_uv=w_uv).flatten(1)
         if self.shard:  # SGLang merges the ranks' parts.
             return mla.decode(query, cache, steps[0], scale=scale, out=q.new_empty(q.shape), return_lse=True)
         if len(steps) == 1:

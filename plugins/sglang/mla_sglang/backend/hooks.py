@@ -13,6 +13,7 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from mla_sglang import NAME, SGLANG_VERSION
+from mla_sglang.backend import projections
 from mla_sglang.backend.attention import Backend, DraftSteps
 
 
@@ -64,13 +65,17 @@ def lse_is_natural(original: Callable, attention_backend: str | None) -> bool:
 
 
 ABSORBED = "models.deepseek_common.attention_forward_methods.forward_mla"
+MIXIN = f"{ABSORBED}.DeepseekMLAForwardMixin"
 HOOKS: dict[str, Callable] = {
-    f"{ABSORBED}.DeepseekMLAForwardMixin._fuse_rope_for_trtllm_mla": leave_rope_to_us,
+    f"{MIXIN}._fuse_rope_for_trtllm_mla": leave_rope_to_us,
+    f"{MIXIN}._can_fuse_bmm_into_attention": projections.put_off,
+    f"{MIXIN}.prepare_q_latent_and_absorb_without_q_lora": projections.plan_without_query_lora,
+    f"{MIXIN}.forward_absorb_core": projections.attend,
     "speculative.draft_utils.DraftBackendFactory._create_backend": add_draft_backends,
     "speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs": capture_draft_extend,
 }
 DCP_HOOKS: dict[str, Callable] = {
-    f"{ABSORBED}.DeepseekMLAForwardMixin.is_dcp_mla_decode_phase": merge_prefills_too,
+    f"{MIXIN}.is_dcp_mla_decode_phase": merge_prefills_too,
     f"{ABSORBED}.is_mla_dcp_lse_base_on_e": lse_is_natural,
 }
 

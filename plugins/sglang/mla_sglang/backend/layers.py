@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
@@ -38,6 +39,13 @@ class Layer(NamedTuple):
     def has_adapters(self) -> bool:
         """Whether LoRA has wrapped the up-projection. Some layers keep only its two halves."""
         return hasattr(getattr(self.module, "kv_b_proj", None), "base_layer")
+
+    @property
+    def up_projections(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """W_UK and W_UV, if SGLang's products with them are plain ones: with no adapter, and not in FP8."""
+        if not self.is_shared or self.has_adapters or self.module.w_kc is None or self.module.w_kc.itemsize == 1:
+            return None
+        return self.module.w_kc, self.module.w_vc
 
 
 def find(model: Any) -> list[Layer]:

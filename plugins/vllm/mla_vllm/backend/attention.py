@@ -73,6 +73,9 @@ class Impl(EngineMemory, MLACommonImpl):
         self.shares_prefixes = bool(config.cache_config.enable_prefix_caching) and mla.settings.share_prefixes()
         self.prefers_our_prefill = config.attention_config.mla_prefill_backend is None and self._is_prefill_faster()
         self.planner_options = self._planner_options(config)
+        # Ranks merge before W_UV. A choice by the batch's size would show in a row's bits.
+        projects = self.dcp_world_size == 1 and not self.batch_invariant
+        self.projected_tokens = mla.max_projected_tokens(self.spec(64), self.num_heads, self.device) if projects else 0
         # vLLM's trial run holds so much for the expanded keys and values, while it asks the backend to reserve its own.
         keys = Builder.determine_chunked_prefill_workspace_size(config)
         self.trial_bytes = keys * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Rope and the cache write in one launch.
+"""Rope and the cache write in one launch; and in a small step of decodes, the up-projections as well.
 
 vLLM's MLA layer rotates in an outer module and writes the cache in an inner one, and offers a backend no hook for
 either. So the outer module gives up its rope, and the inner one rotates and stores just before it attends.
@@ -59,6 +59,11 @@ class FusedAttention(MLAAttention):
         cache = impl.cache(kv_cache, self._k_scale)
         slots = get_forward_context().slot_mapping[self.layer_name]
         decodes, prepared = attn_metadata.num_decode_tokens, None
+        if 0 < decodes == attn_metadata.num_actual_tokens <= self.projected_tokens:
+            output = kwargs["output"]
+            inputs = (tensor[:decodes] for tensor in (q, slots, latent, k_rope, positions, output))
+            self._attend_and_project(cache, attn_metadata.step, *inputs)
+            return output
         if decodes and impl.query_dtype == FP8:  # The same launch can quantise the query.
             if self.dcp_manager:  # Its rope is not rotated yet, so the ranks' queries are gathered afterwards.
                 absorbed = self._prepare_mqa_query(q[:decodes], qrep_decode=False, gather_query=False)
@@ -74,6 +79,29 @@ class FusedAttention(MLAAttention):
             q_rope = q[..., self.qk_nope_head_dim :]
             mla.update_cache_(cache, slots[: len(q)], latent, k_rope, q_rope, rotary=self.rotary, positions=positions)
         return super().forward_impl(q, latent, k_pe, kv_cache, attn_metadata, mqa_q_prepared=prepared, **kwargs)
+
+    def _attend_and_project(
+        self,
+        cache: mla.KVCache,
+        step: mla.Step,
+        q: torch.Tensor,
+        slots: torch.Tensor,
+        latent: torch.Tensor,
+        k_rope: torch.Tensor,
+        positions: torch.Tensor,
+        output: torch.Tensor,
+    ) -> None:
+        """The whole absorbed path. The matrices are vLLM's own, which it reloads in place."""
+        impl, parts = self.impl, q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
+        q_scale, out = self._q_scale if impl.query_dtype == FP8 else None, output.unflatten(1, (self.num_heads, -1))
+        options: dict[str, Any] = {"rotary": self.rotary, "positions": positions, "q_scale": q_scale}
+        q = mla.update_cache(cache, slots, latent, k_rope, *parts, w_uk=self.W_UK_T, **options)
+        mla.decode(q, cache, step, scale=impl.scale, q_scale=q_scale, out=out, workspace=impl.scratch(), w_uv=self.W_UV)
+
+    @property
+    def projected_tokens(self) -> int:
+        """Up to so many decodes, the core multiplies by W_UK and W_UV. vLLM adds a LoRA only to its own products."""
+        return 0 if self.impl.adapted else self.impl.projected_tokens
 
     @functools.cached_property
     def rotary(self) -> mla.Rotary:

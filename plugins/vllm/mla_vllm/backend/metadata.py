@@ -74,6 +74,7 @@ class Builder(MLACommonMetadataBuilder):
         """vLLM's own trial batches would leave some kernels to a request."""
         impl.scratch()
         prefills = (self.our_prefill or self.spec.layout != "plain") and not impl.batch_invariant
+        projects = isinstance(layer, FusedAttention) and layer.projected_tokens
         choice = mla.warm_up(
             mla.KVCache.allocate(self.spec, pages=1, device=self.device, scale=layer._k_scale),
             self.planner,
@@ -83,6 +84,8 @@ class Builder(MLACommonMetadataBuilder):
             rotary=layer.rotary if isinstance(layer, FusedAttention) else None,
             head_dims=(impl.qk_nope_head_dim, impl.v_head_dim) if prefills else None,
             return_lse=self.shard is not None,
+            w_uk=layer.W_UK_T if projects else None,
+            w_uv=layer.W_UV if projects else None,
             causal=not self.non_causal_multi_token_decode,
             shard=self.shard,
         )
