@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mla_core.formats import index_keys
-from mla_core.kernels.cache.store import load_slots
+from mla_core.kernels.cache.store import load_slots, power_of_two_scales
 from mla_core.kernels.common.numerics import in_range, nan_unless, narrow
 from mla_core.kernels.common.paging import Pool, address, locate_slot
 from mla_core.kernels.common.rows import Rows, row_start
@@ -57,12 +57,9 @@ def quantise_queries(
 
 @triton.jit
 def _encode(real: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's FP8 bytes, and a column of scales. The scale comes from the bits: a GPU's logarithm is not exact."""
+    """Each row's FP8 bytes, and a column of scales. A row that is not finite is NaN throughout."""
     real = real.to(tl.float32)
     largest = tl.max(real.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
     finite = largest < 0x7F800000
-    # 448 is 1.75 * 2^8, and the sum carries into the exponent where the mantissa is above 1.75.
-    exponent = tl.maximum(((tl.where(finite, largest, 0) + 0x1FFFFF) >> 23) - 127 - 8, LEAST_EXPONENT)
-    scales = ((127 + exponent) << 23).to(tl.float32, bitcast=True)
-    inverses = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
+    scales, inverses = power_of_two_scales(tl.where(finite, largest, 0), LEAST_EXPONENT)
     return narrow(nan_unless(finite, real * inverses), tl.uint8), nan_unless(finite, scales)
