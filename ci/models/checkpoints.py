@@ -26,6 +26,17 @@ SIZES: dict[str, Any] = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+EXPERTS: dict[str, Any] = {
+    "first_k_dense_replace": 0,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "routed_scaling_factor": 1.5,
+}
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 10000.0,
@@ -98,18 +109,9 @@ def deepseek(
 
 def with_experts(path: Path, *, heads: int = 12) -> Path:
     """A DeepSeek-V3 whose two layers have experts. A token's id alone chooses them, so rounding cannot."""
-    routing = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-    sizes = SIZES | routing | {"first_k_dense_replace": 0, "moe_intermediate_size": 256, "q_lora_rank": 128}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads, "routed_scaling_factor": 1.5}
-    config = transformers.DeepseekV3Config(**sizes, topk_method="noaux_tc", scoring_func="sigmoid")
-    weights, experts = _random_model(config, path), routing["n_routed_experts"]
-    for name, weight in weights.items():
-        if ".experts." in name:
-            weight.normal_(std=weight.shape[1] ** -0.5)
-        if name.endswith(("o_proj.weight", "down_proj.weight")):  # The first columns keep the embedding's signs,
-            weight[:experts] = 0
-        elif name.endswith("mlp.gate.weight"):  # and each expert reads one, with a gain of its own.
-            weight.copy_(torch.eye(*weight.shape) * torch.linspace(0.5, 2, experts)[:, None])
+    sizes = SIZES | EXPERTS | {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": 128}
+    weights = _random_model(transformers.DeepseekV3Config(**sizes), path)
+    _route_by_token(weights)
     return _save(weights, path)
 
 
@@ -129,16 +131,19 @@ def kimi_linear(path: Path, *, heads: int = 6) -> Path:
     return _save({name.replace("block_sparse_moe", "mlp"): weight for name, weight in weights.items()}, path)
 
 
-def sparse(path: Path, *, glm: bool = False, heads: int = 16, mtp: bool = False) -> Path:
+def sparse(path: Path, *, glm: bool = False, heads: int = 16, mtp: bool = False, experts: bool = False) -> Path:
     """A DeepSeek-V3.2 for `sparse_weights.batches`, or a GLM-5 whose second layer takes the first one's keys."""
     sizes = SIZES | {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": 128}
     sizes |= {"index_topk": sparse_weights.TOP_K, "index_n_heads": 32, "num_nextn_predict_layers": int(mtp)}
+    sizes |= EXPERTS if experts else {}
     if glm:
         sizes |= {"qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-6}
         config = transformers.GlmMoeDsaConfig(**sizes, index_topk_pattern="FS", indexer_rope_interleave=True)
     else:
         config = transformers.DeepseekV32Config(**sizes, max_position_embeddings=1024, rope_parameters=dict(YARN))
     weights = _random_model(config, path)
+    if experts:
+        _route_by_token(weights, first_column=sparse_weights.FACTS)
     sparse_weights.plant(weights, config)
     if mtp:
         _add_draft_layer(weights)
@@ -158,6 +163,18 @@ def _random_model(config: Any, path: Path) -> Weights:
     return load_file(path / "model.safetensors")
 
 
+def _route_by_token(weights: Weights, first_column: int = 0) -> None:
+    experts = EXPERTS["n_routed_experts"]
+    columns = slice(first_column, first_column + experts)
+    for name, weight in weights.items():
+        if ".experts." in name:
+            weight.normal_(std=weight.shape[1] ** -0.5)
+        if name.endswith(("o_proj.weight", "down_proj.weight")):  # Some columns keep the embedding's signs,
+            weight[columns] = 0
+        elif name.endswith("mlp.gate.weight"):  # and each expert reads one, with a gain of its own.
+            weight.zero_()[:, columns] = torch.linspace(0.5, 2, experts).diag()
+
+
 def _shrink_keys(weights: Weights, config: dict[str, Any], modules: dict[str, str]) -> None:
     """Moves a power of two from the keys to the queries. The model is the same, but FP8 holds neither unscaled."""
     scales = {"k": 0.03 * KEY_SIZE, "v": 0.03 * KEY_SIZE, "q": 0.05 / KEY_SIZE}
@@ -174,8 +191,9 @@ def _shrink_keys(weights: Weights, config: dict[str, Any], modules: dict[str, st
 
 def _add_draft_layer(weights: Weights) -> None:
     """A copy of the first layer, while the second is turned down: drafts are mostly right if their attention is."""
-    for name in ("self_attn.o_proj", "mlp.down_proj"):
-        weights[f"model.layers.1.{name}.weight"] /= 8
+    for name, weight in weights.items():
+        if ".layers.1." in name and name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight /= 8
     draft = {name.removeprefix("model.layers.0."): w for name, w in weights.items() if ".layers.0." in name}
     draft |= {f"{name}.weight": weights["model.norm.weight"] for name in ("enorm", "hnorm", "shared_head.norm")}
     draft["eh_proj.weight"] = torch.eye(SIZES["hidden_size"], 2 * SIZES["hidden_size"], dtype=torch.bfloat16)

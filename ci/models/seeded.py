@@ -1,4 +1,4 @@
-"""A whole model with no checkpoint: DeepSeek-V2-Lite's config, and weights that an engine draws where they lie."""
+"""A whole model with no checkpoint: a published config, and weights that an engine draws where they lie."""
 
 import itertools
 import json
@@ -65,8 +65,34 @@ TINY = LITE | {
     "moe_intermediate_size": 64,
     "n_routed_experts": 8,
 }
-GAINS = {"q_proj": 1.75, "o_proj": 0.3, "down_proj": 0.4}
-EXPERT_SETS = 3
+# Four of DeepSeek-V3.2's layers with experts, as one of eight tensor-parallel ranks holds them.
+SPARSE = LITE | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "vocab_size": 129280 // 8,
+    "num_hidden_layers": 4,
+    "hidden_size": 7168,
+    "num_attention_heads": 128 // 8,
+    "num_key_value_heads": 128 // 8,
+    "q_lora_rank": 1536,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "rope_scaling": LITE["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    "first_k_dense_replace": 0,
+    "moe_intermediate_size": 2048 // 8,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 0.25,  # Of 2.5. Else rounding, where it swaps a random expert, hides what attention does.
+}
+GAINS = {"q_proj": 1.75, "q_b_proj": 1.5, "o_proj": 0.3, "down_proj": 0.4}
+EXPERT_BYTES = 3 << 30  # Roughly. That is sixty times an H100's L2, so sharing them saves no traffic.
 
 
 def write_config(config: dict[str, Any], folder: Path) -> Path:
@@ -76,8 +102,9 @@ def write_config(config: dict[str, Any], folder: Path) -> Path:
 
 
 def token_bytes(config: dict[str, Any], dtype: torch.dtype) -> int:
-    """Of the cache, in all layers."""
-    return config["num_hidden_layers"] * (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * dtype.itemsize
+    """Of the cache, in all layers. An indexer's key is FP8, with a float32 scale."""
+    latent = (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * dtype.itemsize
+    return config["num_hidden_layers"] * (latent + (config["index_head_dim"] + 4 if "index_topk" in config else 0))
 
 
 @torch.no_grad()
@@ -85,7 +112,7 @@ def draw_weights(model: torch.nn.Module) -> None:
     """Weights at unit scale, seeded by their names. Under an engine's dummies of 0.001, any attention would agree."""
     for name, weight in model.named_parameters():
         if weight.ndim < 2:
-            weight.fill_("norm" in name)
+            weight.fill_(name.endswith("norm.weight"))
         else:
             deviation = 1 if "embed" in name else GAINS.get(name.split(".")[-2], 1) / weight.shape[-1] ** 0.5
             weight.normal_(
@@ -94,17 +121,14 @@ def draw_weights(model: torch.nn.Module) -> None:
 
 
 def share_experts(method: Any) -> None:
-    """Has the layers that an engine's `method` makes take turns at `EXPERT_SETS` sets of experts, so two engines fit.
-
-    A set is 1.1 GB, over twenty times an H100's L2, so sharing it saves no traffic.
-    """
-    create, turns, sets = method.create_weights, itertools.cycle(range(EXPERT_SETS)), dict[Any, torch.Tensor]()
+    """Has the layers that an engine's `method` makes take turns at `EXPERT_BYTES` of experts, so two engines fit."""
+    create, layers, sets = method.create_weights, itertools.count(), dict[Any, torch.Tensor]()
 
     def create_and_share(self: Any, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         create(self, layer, *args, **kwargs)
-        turn = next(turns)
-        for name in ("w13_weight", "w2_weight"):
-            weight = layer.get_parameter(name)
+        weights = {name: layer.get_parameter(name) for name in ("w13_weight", "w2_weight")}
+        turn = next(layers) % max(round(EXPERT_BYTES / sum(weight.nbytes for weight in weights.values())), 1)
+        for name, weight in weights.items():
             weight.data = sets.setdefault((turn, name), weight.data)
 
     method.create_weights = create_and_share

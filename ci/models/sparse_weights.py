@@ -21,17 +21,19 @@ RANKS = torch.tensor(
     ]
 )
 ONE, IS_SILENT, RANK = 0, 1, 2  # Places in the hidden state. There is a rank for each layer.
+FACTS = RANK + len(RANKS)
 
 
 def plant(weights: dict[str, torch.Tensor], config: Any) -> None:
     """Rewrites a few rows of a random model."""
     ranks = RANKS[:, torch.arange(config.vocab_size) % 8]
     facts = torch.stack([torch.ones(config.vocab_size), ranks[0] == SILENT, *ranks], 1)
-    weights["model.embed_tokens.weight"][:, : facts.shape[1]] = facts
+    weights["model.embed_tokens.weight"][:, :FACTS] = facts
+    for name, weight in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):  # No layer writes over the facts.
+            weight[:FACTS] = 0
     for layer in range(config.num_hidden_layers):
         prefix = f"model.layers.{layer}."
-        for name in ("self_attn.o_proj", "mlp.down_proj"):  # No layer writes over the facts.
-            weights[f"{prefix}{name}.weight"][: facts.shape[1]] = 0
         # In the rows named, only the given input counts.
         wires: list[tuple[str, int | slice, int, int]] = [
             ("q_a_proj", 0, ONE, 1),

@@ -19,12 +19,13 @@ from tests.vllm_plugin import drafts, models
 
 @dataclass(frozen=True)
 class Engine:
-    """`extras` names what `run` does besides the usual."""
+    """`extras` names what `run` does besides the usual. `poses_as` is the capability of an older GPU."""
 
     checkpoint: str
     options: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
     extras: tuple = ()
+    poses_as: int | None = None
 
 
 def compilation(**options):
@@ -119,6 +120,7 @@ class Outcome:
     query_error: float | None = None
     alone: list = field(default_factory=list)
     crowds: list = field(default_factory=list)
+    launched: dict = field(default_factory=dict)
 
 
 def run(engine, model, folder):

@@ -1,15 +1,22 @@
 """The sparse engines under test and what is done with each."""
 
+import contextlib
+import functools
+
+from ci.engines.vllm import audit, disguise
 from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.engine import ON_GPU
 from ci.engines.vllm.probe import Probe
 from ci.models import checkpoints, sparse_weights
 from tests.vllm_plugin import drafts, models
 from tests.vllm_plugin.engines import (
+    CROWDS,
     INVARIANT,
     LAZY_CACHE,
+    LONG,
     OUR_PREFILL,
     REFERENCE,
+    TWO_RANKS,
     Engine,
     Outcome,
     alone_and_in_crowds,
@@ -21,8 +28,10 @@ CHECKPOINTS = {
     "v3.2": checkpoints.sparse,
     "v3.2-mtp": lambda path: checkpoints.sparse(path, mtp=True),
     "glm-5": lambda path: checkpoints.sparse(path, glm=True, heads=8),
-    "glm-5-mtp": lambda path: checkpoints.sparse(path, glm=True, heads=8, mtp=True),
     "v3.2-12-heads": lambda path: checkpoints.sparse(path, heads=12),
+    "v3.2-experts": functools.partial(checkpoints.sparse, mtp=True, experts=True),
+    "glm-5-experts": functools.partial(checkpoints.sparse, glm=True, heads=8, mtp=True, experts=True),
+    "v3.2-fp8-blocks": lambda path: models.rounded_to_blocks(CHECKPOINTS["v3.2-experts"], path),
 }
 
 # The layers' pages take turns in memory, the indexers' too, so a layer's rows are far from its slots.
@@ -34,6 +43,10 @@ if not ON_GPU:
 RAGGED_AND_SHARED = MTP | {"enable_adaptive_verification": True, "index_share_for_mtp_iteration": True}
 SHARED_PREFILLS = {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q_min_tokens": 64}}
 SPARSE_NAME = {"attention_backend": "MLA_CORE_SPARSE"}  # The others are given MLA_CORE.
+FP8 = {"kv_cache_dtype": "fp8"}
+AS_SERVED = LAZY_CACHE | {"kernel_config": {}}  # vLLM measures memory, and compiles its own kernels beforehand.
+RANKS_ON_ONE_GPU = TWO_RANKS | {"worker_cls": "ci.engines.vllm.worker.FrugalSharingWorker", "enforce_eager": True}
+AUDITS = ("our indexer", *CROWDS)
 
 ENGINES = {
     "padded-mtp": Engine("v3.2-mtp", DRAFTS, REFERENCE | PADDED),
@@ -42,18 +55,35 @@ ENGINES = {
     "dense-drafter": Engine("v3.2-mtp", DRAFTS, REFERENCE | {"MLA_PAGE_SIZE": "128"}, ("dense drafter",)),
     "ragged-mtp": Engine("v3.2-mtp", DRAFTS | {"speculative_config": RAGGED_AND_SHARED}),
     "12-heads": Engine("v3.2-12-heads", LAZY_CACHE | OUR_PREFILL, {"MLA_PAGE_SIZE": "128"}),
-    "our-indexer": Engine("glm-5-mtp", DRAFTS, (INVARIANT if ON_GPU else REFERENCE) | PADDED, ("our indexer",)),
-    "our-indexer-fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"}, INVARIANT, ("our indexer",)),
-    "fp8": Engine("v3.2", {"kv_cache_dtype": "fp8"} | SPARSE_NAME),
+    "our-indexer": Engine("glm-5-experts", DRAFTS, (INVARIANT if ON_GPU else REFERENCE) | PADDED, AUDITS),
+    "our-indexer-fp8": Engine("v3.2", FP8, INVARIANT, AUDITS),
+    "fp8": Engine("v3.2", FP8 | SPARSE_NAME),
     "fp8_e4m3": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}),
     "fp8-query": Engine("v3.2", {"kv_cache_dtype": "fp8_e4m3"}, {"MLA_FP8_QUERY": "on"}),
 }
+OLDER_GPUS = {
+    "sm80-glm": Engine("glm-5-experts", DRAFTS | AS_SERVED, PADDED, ("libraries",), poses_as=80),
+    "sm80-fp8-blocks": Engine("v3.2-fp8-blocks", DRAFTS | FP8, poses_as=80),
+    "sm86-v3.2": Engine("v3.2-experts", {"kv_cache_dtype": "fp8_e4m3"} | SPARSE_NAME, poses_as=86),
+    "sm86-invariant": Engine("glm-5-experts", LONG, INVARIANT, CROWDS, poses_as=86),
+    "sm89-glm": Engine("glm-5-experts", DRAFTS | FP8 | {"speculative_config": RAGGED_AND_SHARED}, poses_as=89),
+    "sm89-fp8-blocks": Engine("v3.2-fp8-blocks", DRAFTS, poses_as=89),
+}
+ENGINES |= OLDER_GPUS | {"sm80-two-ranks": Engine("glm-5-experts", RANKS_ON_ONE_GPU, poses_as=80)}
 
 
 def stock(engine):
     """The same checkpoint and --kv-cache-dtype, without the flag. FlashMLA has only one FP8 format."""
     cache_dtype = engine.options.get("kv_cache_dtype", "auto").removesuffix("_e4m3")
-    return Engine(engine.checkpoint, {"attention_backend": None, "enforce_eager": True, "kv_cache_dtype": cache_dtype})
+    options = {"attention_backend": None, "enforce_eager": True, "kv_cache_dtype": cache_dtype}
+    return Engine(engine.checkpoint, options, {"VLLM_USE_DEEP_GEMM": "0"})  # For weights: each shape would compile.
+
+
+def runner(engine):
+    if engine.poses_as is None:
+        return vllm_engine.RUNNER
+    pose = functools.partial(disguise.pose_as, engine.poses_as, libraries="libraries" in engine.extras)
+    return vllm_engine.RUNNER._replace(prepare=pose)
 
 
 class SparseProbe(Probe):
@@ -95,13 +125,16 @@ class SparseProbe(Probe):
         return self.query_error
 
     def describe(self):
-        layers = self._layers()
+        from vllm.platforms import current_platform
+
+        layers, capability = self._layers(), current_platform.get_device_capability()
         return super().describe() | {
             "padded": {not layer.kv_cache.is_contiguous() for layer in layers},
             "token_bytes": {layer.kv_cache[0, 0].nbytes for layer in layers},
             "indexers": sum(layer.indexer is not None for layer in layers),
             "block_size": self.vllm_config.cache_config.block_size,
             "heads_met": self.heads_met,
+            "capability": capability and capability.to_int(),
         }
 
 
@@ -128,9 +161,24 @@ def pose_as_an_a100():
 
 
 def run(engine, model, folder):
+    is_ours = engine.options.get("attention_backend", "MLA_CORE") is not None
+    with audit.recording() if engine.poses_as or not is_ours else contextlib.nullcontext({}) as launched:
+        llm, outcome = exercise(engine, model, folder)
+    outcome.launched = launched
+    print(outcome, flush=True)  # Into the log, for whoever has to explain a failure.
+    if ON_GPU and is_ours:
+        llm.collective_rpc("start_trace")
+        vllm_engine.generate(llm, [[8, 9, 10]])
+        outcome.trace = llm.collective_rpc("stop_trace")[0]
+    return outcome
+
+
+def exercise(engine, model, folder):
     if "kv_cache_memory_bytes" in engine.options:
         overlook_other_engines()
-    options = dict(engine.options)
+    options = ({"worker_cls": "ci.engines.vllm.worker.FrugalWorker"} if engine.poses_as else {}) | engine.options
+    if engine.checkpoint.endswith("fp8-blocks"):
+        model = models.as_block_fp8(model, folder / "fp8")
     if "our indexer" in engine.extras and not ON_GPU:
         pose_as_an_a100()
     if "dense drafter" in engine.extras:
@@ -148,19 +196,14 @@ def run(engine, model, folder):
     batches = sparse_weights.batches(llm.model_config.get_vocab_size())
     completions = [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
     outcome = Outcome(ask("describe"), completions, early_kernels=compiled, replayed_lengths=lengths)
-    outcome.late_kernels = ask("compiled_kernels") - compiled
     if "our indexer" in engine.extras:
         ask("audit_index_query")
         llm.reset_prefix_cache()
         vllm_engine.generate(llm, [batches[0][2]])
         outcome.query_error = ask("index_query_error")
-        if ON_GPU:
-            outcome.alone, outcome.crowds = alone_and_in_crowds(llm)
     if "speculative_config" in engine.options:
         outcome.accepted_drafts = drafts.accepted_shares(llm)
-    if ON_GPU and options.get("attention_backend", "MLA_CORE"):
-        ask("start_trace")
-        vllm_engine.generate(llm, [[8, 9, 10]])
-        outcome.trace = ask("stop_trace")
-    print(outcome, flush=True)  # Into the log, for whoever has to explain a failure.
-    return outcome
+    if "crowds" in engine.extras:
+        outcome.alone, outcome.crowds = alone_and_in_crowds(llm)
+    outcome.late_kernels = ask("compiled_kernels") - compiled
+    return llm, outcome

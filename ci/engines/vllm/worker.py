@@ -6,17 +6,22 @@ import torch
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import dcp
+from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
 
 class FrugalWorker(Worker):
-    """Holds no more memory than it uses, so that several can share a GPU."""
+    """Holds no more memory than it uses, so that several can share a GPU, and starts sooner."""
+
+    def init_device(self) -> None:
+        topk_topp_triton._supported_device = lambda: False  # torch does the same, with no minute of compilation.
+        super().init_device()
 
     def determine_available_memory(self) -> int:
         """Each MLA layer would allocate 4 GB only to have it measured, and the cache's size is given."""
         for layer in self.vllm_config.compilation_config.static_forward_context.values():
             layer._chunked_prefill_workspace_size = 1
-        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None  # It compiles top-k and top-p, in vain.
+        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None  # It compiles the penalties, in vain.
         available = super().determine_available_memory()
         torch.cuda.empty_cache()
         return available
@@ -29,6 +34,10 @@ class SharingWorker(Worker):
         self.local_rank = 0
         talk_through_the_host()
         super().init_device()
+
+
+class FrugalSharingWorker(FrugalWorker, SharingWorker):
+    pass
 
 
 def talk_through_the_host() -> None:
