@@ -177,7 +177,9 @@ def parse(description: str, ours: str, arguments: Sequence[str] | None) -> argpa
 
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add("--model", help="a checkpoint's folder or name (default: DeepSeek-V2-Lite's config with seeded weights)")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--model", help="a checkpoint's folder or name (default: DeepSeek-V2-Lite's config with seeded weights)")
+    choose("--sparse", action="store_true", help="a rank's share of four seeded layers of DeepSeek-V3.2")
     add("--stock", type=backend, nargs="+", default=[DEFAULT], help="the backends to compare with (default: default)")
     add("--cases", type=word, nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
     add("--rounds", type=int, help=f"of each case (default, and at least: {traffic.FULL.rounds})")
@@ -195,6 +197,8 @@ def parse(description: str, ours: str, arguments: Sequence[str] | None) -> argpa
         parser.error(f"--stock names the backends to compare {ours} with")
     if not isinstance(options.options, dict):
         parser.error(f"--options is {json.dumps(options.options)}; it must be a JSON object")
+    if options.sparse and not torch.cuda.is_available():
+        parser.error("--sparse needs a GPU, even to rehearse: no stock backend runs such a model without one")
     if not options.rehearse and not torch.cuda.is_available():
         parser.error("this needs a GPU, and there is none; --rehearse runs without one")
     return options
@@ -202,7 +206,8 @@ def parse(description: str, ours: str, arguments: Sequence[str] | None) -> argpa
 
 def main(description: str, engine: Engine, arguments: Sequence[str] | None = None) -> int:
     options, console = parse(description, engine.ours, arguments), Console(width=120, highlight=False, markup=False)
-    config = None if options.model else seeded.TINY if options.rehearse else seeded.LITE
+    dense = seeded.TINY if options.rehearse else seeded.LITE
+    config = None if options.model else seeded.SPARSE if options.sparse else dense
     cases = {name: case.scaled(options.scale) for name, case in CASES.items() if name in options.cases}
     with tempfile.TemporaryDirectory() as folder:
         model = str(seeded.write_config(config, Path(folder, "model"))) if config else options.model

@@ -120,6 +120,7 @@ def test_the_table_has_medians_and_a_speed_above_one_is_a_gain():
         ("--stock mla_core", "names the backends to compare MLA_CORE with"),
         ("--cases 2x2k", "invalid choice"),
         ("--options [1]", "it must be a JSON object"),
+        ("--sparse --model folder", "not allowed with argument --sparse"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):
