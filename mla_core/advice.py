@@ -35,6 +35,7 @@ class Advice(NamedTuple):
     flags: str
     is_known: bool  # Whether the plugin knows this architecture. Any other is judged once it is built.
     format: str  # Of the cache.
+    warning: str | None = None  # Where the engine has something that may be faster.
 
 
 class Serving(NamedTuple):
@@ -67,6 +68,7 @@ def read_model(path: Path) -> Model:
         raise ValueError(f"{file} has no 'architectures', by which the engines choose a model's class")
     if "compress_ratios" in text or any("compressed" in str(kind) for kind in text.entries("layer_types")):
         attention = "compressed"
+        text.size("num_attention_heads")
     elif "kv_lora_rank" not in text:
         attention = "other"
     else:
@@ -85,7 +87,7 @@ def verdicts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, d
     checks.integer("--drafts", drafts, 0)
     model, fp8, layout = _in_dtype(model, dtype), dtype == checks.FP8, settings.cache_layout()
     heads = model.config.get("num_attention_heads")
-    if model.attention in ("mla", "sparse") and heads % ranks:  # type: ignore[operator]
+    if model.attention != "other" and heads % ranks:  # type: ignore[operator]
         raise ValueError(f"--tp is {ranks}; it must divide the model's {heads} heads")
     found = []
     for engine in sorted(entry_points(group="mla_core.engines"), key=lambda point: point.name, reverse=True):
@@ -109,13 +111,11 @@ def facts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, draf
         indexer = f", and {KEY_BYTES} more in each that has an indexer" * (serving.top_k is not None)
         yield engine, "takes it" if advice.is_known else "may take it: only the built model can tell"
         yield "  flags", advice.flags
-        yield (
-            "  cache",
-            f"{spec.stored_width * spec.dtype.itemsize} bytes a token on every rank, in each MLA layer{indexer}",
-        )
+        unit = "token of the window and compressed entry" if model.attention == "compressed" else "token"
+        size = spec.stored_width * spec.dtype.itemsize
+        yield "  cache", f"{size} bytes a {unit} on every rank, in each MLA layer{indexer}"
         yield "  kernels", f"{choice.family}, for {serving.heads} heads ({choice.config})"
-        if choice.warning:
-            yield "  warning", choice.warning
+        yield from (("  warning", warning) for warning in (choice.warning, advice.warning) if warning)
 
 
 def _in_dtype(model: Model, dtype: torch.dtype | None) -> Model:
@@ -123,9 +123,10 @@ def _in_dtype(model: Model, dtype: torch.dtype | None) -> Model:
 
 
 def _serving(model: Model, format: str, gpu: Device, ranks: int, fp8: bool, drafts: int) -> Serving:
-    config, dtype, is_sparse = model.config, getattr(torch, model.dtype), model.attention == "sparse"
-    widths, heads = (config["kv_lora_rank"], config["qk_rope_head_dim"]), config["num_attention_heads"] // ranks
-    spec = CacheSpec(settings.page_size() or 64, *widths, checks.FP8 if fp8 else dtype, settings.cache_layout(), format)
+    config, dtype, is_sparse = model.config, getattr(torch, model.dtype), model.attention != "mla"
+    latent, rope = (512, 0) if model.attention == "compressed" else (config["kv_lora_rank"], config["qk_rope_head_dim"])
+    heads, stored = config["num_attention_heads"] // ranks, checks.FP8 if fp8 or format != "uniform" else dtype
+    spec = CacheSpec(settings.page_size() or 64, latent, rope, stored, settings.cache_layout(), format)
     query_dtype = checks.FP8 if spec.takes_scale and settings.fp8_query() else dtype
     shape = (spec, heads, 1 + drafts, query_dtype)
     # Both engines have a prefix cache by default.

@@ -59,6 +59,8 @@ def cells(given: argparse.Namespace, options: Options) -> Iterator[tuple[str, Ce
     model = advice.read_model(args.model)
     if model.attention == "other":
         raise ValueError(f"{model.architecture} is no MLA model: its config has no 'kv_lora_rank'")
+    if model.attention == "compressed":
+        raise ValueError(f"{model.architecture} attends over two caches, which `mla-core bench v4` times")
     # Without a GPU nothing will run, but faults in the input are still named first.
     gpu = GPUS["sm90"] if options.device.type == "cpu" else devices.describe(options.device)
     for dtype in args.dtypes or [None]:

@@ -165,7 +165,7 @@ def test_counts_as_people_type_them():
         (V3, "--model missing", "missing"),
         (V3 | {"kv_lora_rank": 384}, "", "latent_dim is 384"),
         (V32, "--engine sglang", "uses sparse attention"),
-        (V4, "", "choose their own attention kernels"),
+        (V4, "", "`mla-core bench v4` times"),
         (LLAMA, "", "LlamaForCausalLM is no MLA model"),
     ],
 )

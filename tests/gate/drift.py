@@ -12,7 +12,7 @@ from inspect import Parameter
 from pathlib import Path
 
 # Overrides that the plugin also calls. If the engine dropped one, it would look like a method of the plugin's own.
-ALSO_CALLED = {"vllm": {"get_name", "reserve_workspace"}, "sglang": {"forward_decode"}}
+ALSO_CALLED = {"vllm": {"get_name", "reserve_workspace", "do_kv_cache_update"}, "sglang": {"forward_decode"}}
 
 
 def modules(engine):

@@ -12,7 +12,6 @@ from tests.vllm_plugin import models
 
 pytestmark = pytest.mark.slow
 
-OWN_KERNELS = ["DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM", "HYV4FlashForCausalLM", "Dots3NoteForCausalLM"]
 STOCK = {"attention_backend": "TRITON_MLA", "dtype": "float16"}
 OUR_PREFILL = {"mla_prefill_backend": "MLA_CORE"}
 # Variables, options and the error, for flags that only the loaded layers can refuse.
@@ -48,42 +47,74 @@ def test_a_flag_that_no_layer_took_stops_start_up(case, pool, checkpoint, tmp_pa
         vllm_engine.run(start, log=tmp_path / "log", variables=variables)
 
 
+V4, V41, GLM_FLASH = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM", "Glm5NextForConditionalGeneration"
+# What differs from a DeepSeek-V4 on Hopper, and the error.
+BY_THE_CONFIG = {
+    "served": ({}, None),
+    "V4.1 in four bits": ({"architecture": V41, "cache_config.cache_dtype": "nvfp4_ds_mla"}, None),
+    "Hy4-Flash": ({"architecture": "HYV4FlashForCausalLM"}, "choose their own attention kernels, so none would use"),
+    "Dots3Note": ({"architecture": "Dots3NoteForCausalLM"}, "choose their own attention kernels, so none would use"),
+    "Hy4": ({"architecture": "HYV4ForCausalLM"}, "does not serve HYV4ForCausalLM, which has sinks"),
+    "Mistral": ({"architecture": "MistralLarge4ForCausalLM"}, "does not serve MistralLarge4ForCausalLM, which has"),
+    "images": ({"architecture": "DeepseekV4ForConditionalGeneration"}, "which has windows that widen over images"),
+    "A100": ({"gpu": 80}, f"{V4} needs Hopper, since vLLM's hyper-connections, indexer and output projection need"),
+    "V4.1 on an A100": ({"architecture": V41, "gpu": 80}, "a layer for the A100 that takes no backend: drop"),
+    "GLM on Ada": ({"architecture": GLM_FLASH, "gpu": 89}, "needs Hopper, since vLLM's pooled indexer needs DeepGEMM"),
+    "Blackwell": ({"gpu": 100}, "only on Hopper, and this is sm100: drop --attention-backend"),
+    "four bits": ({"cache_config.cache_dtype": "nvfp4_ds_mla"}, "has no 4-bit format: use --kv-cache-dtype auto"),
+    "DCP": ({"parallel_config.decode_context_parallel_size": 2}, "drop --decode-context-parallel-size"),
+    "PCP": ({"parallel_config.prefill_context_parallel_size": 2}, "drop --prefill-context-parallel-size"),
+    "invariance": ({"VLLM_BATCH_INVARIANT": "1"}, "keeps no order among its keys: unset VLLM_BATCH_INVARIANT"),
+    "layout": ({"MLA_CACHE_LAYOUT": "segmented"}, "may expect plain pages: unset MLA_CACHE_LAYOUT"),
+}
+
+
 def errors_of_configs(deepseek_v4):
-    """The errors of the configs alone, for a real DeepSeek-V4's under each flag, and then under the others' names."""
+    """A real DeepSeek-V4's config changed as each case says, and then on Ampere under each flag."""
     from vllm import EngineArgs, ModelRegistry
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
 
     from mla_vllm import flag
 
-    def error(job, *arguments):
-        with pytest.raises(ValueError) as refusal:
-            job(*arguments)
-        return str(refusal.value)
+    def pose_as(gpu):
+        type(current_platform).get_device_capability = classmethod(lambda *_, **__: DeviceCapability(*divmod(gpu, 10)))
+
+    def error(job, gpu):
+        pose_as(gpu)
+        try:
+            job()
+        except ValueError as refusal:
+            return str(refusal)
 
     def configure(backend):
         options = vllm_engine.OPTIONS | {"attention_backend": backend, "dtype": "bfloat16"}
         return EngineArgs(str(deepseek_v4), **options).create_engine_config()
 
-    vllm_engine.load_classes(OWN_KERNELS[0])
-    errors, config = [error(configure, name) for name in ("MLA_CORE", "mla_core_sparse")], configure(None)
-    config.attention_config.backend = config.attention_config.validate_backend_before("MLA_CORE")
-    for name in OWN_KERNELS[1:]:
-        assert name in ModelRegistry.models
-        config.model_config._architecture = name
-        errors.append(error(flag.check_config, config))
-    return errors
+    def changed(architecture=V4, gpu=90, **settings):
+        assert architecture in ModelRegistry.models
+        config.model_config._architecture = architecture
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in settings.items():
+                part, _, field = name.partition(".")
+                patch.setattr(getattr(config, part), field, value) if field else patch.setenv(name, value)
+            return error(functools.partial(flag.check_config, config), gpu)
+
+    vllm_engine.load_classes(V4)
+    pose_as(90)
+    config = configure("MLA_CORE")
+    errors = {case: changed(**changes) for case, (changes, _) in BY_THE_CONFIG.items()}
+    return errors, [error(functools.partial(configure, name), gpu=86) for name in ("MLA_CORE", "mla_core_sparse")]
 
 
-def test_a_model_with_kernels_of_its_own_is_refused_before_its_weights_are_read(pool, tmp_path):
+def test_what_the_config_rules_out_is_refused_before_any_weights_are_read(pool, tmp_path):
     import transformers
 
-    config = json.loads(transformers.DeepseekV4Config(architectures=OWN_KERNELS[:1]).to_json_string())
-    errors = vllm_engine.run(errors_of_configs, models.write(tmp_path / "model", config), log=tmp_path / "log")
-    cases = [(OWN_KERNELS[0], "MLA_CORE"), (OWN_KERNELS[0], "MLA_CORE_SPARSE")]
-    assert errors == [
-        f"the layers of {model} choose their own attention kernels, so none would use {name}: "
-        f"drop --attention-backend {name}"
-        for model, name in cases + [(model, "MLA_CORE") for model in OWN_KERNELS[1:]]
-    ]
+    config = json.loads(transformers.DeepseekV4Config(architectures=[V4]).to_json_string())
+    errors, by_flag = vllm_engine.run(errors_of_configs, models.write(tmp_path / "model", config), log=tmp_path / "log")
+    assert by_flag == [errors["A100"]] * 2
+    for case, (_, words) in BY_THE_CONFIG.items():
+        assert errors[case] is None if words is None else words in errors[case], (case, errors[case])
 
 
 def products_by_batch_size(model):

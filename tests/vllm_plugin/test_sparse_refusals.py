@@ -21,7 +21,7 @@ REFUSALS = {
     "--block-size": ({}, {"block_size": 16}, BLOCK_SIZE),
     "MLA_PAGE_SIZE": ({"MLA_PAGE_SIZE": "96"}, {}, BLOCK_SIZE),
     "layout": ({"MLA_CACHE_LAYOUT": "segmented"}, {}, "MLA_CACHE_LAYOUT is segmented, but the layers of DeepseekV32"),
-    "4 bits": ({}, {"kv_cache_dtype": "nvfp4_ds_mla"}, "kv_cache_dtype not supported: use --kv-cache-dtype auto, "),
+    "e5m2": ({}, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported: use --kv-cache-dtype auto, "),
     "float16": ({}, {"kv_cache_dtype": "fp8_ds_mla", "dtype": torch.float16}, "the model is float16, but vLLM unpacks"),
     "float16 and fp8": (
         {},
@@ -42,6 +42,7 @@ REFUSALS = {
     "draft block": ({}, {"use_non_causal": True}, "non-causal attention not supported: give the drafter its own"),
     "Turing": ({}, {"major": 7}, f"compute capability not supported: {DROP}"),
     "unread model": ({}, {"architecture": "KimiLinearForCausalLM"}, "the sparse layers of KimiLinearForCausalLM may"),
+    "Kimi K3.1": ({}, {"architecture": "KimiK31ForConditionalGeneration"}, "MLA_CORE does not serve KimiK31ForCond"),
     "top-k": ({}, {"top_k": 200}, "index_topk is 200, but vLLM needs a multiple of 128: change it with --hf-overrides"),
 }
 

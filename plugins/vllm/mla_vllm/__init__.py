@@ -53,7 +53,7 @@ def is_from(layer: object, module: str) -> bool:
 
 def _after_configuring(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = create(*args, **kwargs)
-    if _is_ours(config.attention_config.backend):
+    if is_ours(config.attention_config.backend):
         from mla_vllm import flag
 
         flag.check_config(config)
@@ -72,8 +72,8 @@ def _after_loading(settle_page_size: Callable[..., None], *args: Any) -> None:
     """Each worker settles its page size once its layers exist, and before it measures their memory."""
     config = args[-1]
     names, drafter = _names(config), config.speculative_config
-    draft_names = {drafter.attention_backend.name} if drafter and _is_ours(drafter.attention_backend) else set()
-    prefill = _is_ours(config.attention_config.mla_prefill_backend)
+    draft_names = {drafter.attention_backend.name} if drafter and is_ours(drafter.attention_backend) else set()
+    prefill = is_ours(config.attention_config.mla_prefill_backend)
     if names or draft_names or prefill:
         from mla_vllm import flag
 
@@ -100,14 +100,14 @@ FLAG_HOOKS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _is_ours(backend: Enum | None) -> bool:
+def is_ours(backend: Enum | None) -> bool:
     return backend is not None and backend.name in BACKENDS
 
 
 def _names(config: Any) -> set[str]:
     """Those of our backends that are named for the model's own layers."""
     attention = config.attention_config
-    return {backend.name for backend in filter(_is_ours, (attention.backend, *attention.backend_per_kind.values()))}
+    return {backend.name for backend in filter(is_ours, (attention.backend, *attention.backend_per_kind.values()))}
 
 
 def _attention_backend(name: str) -> Enum:

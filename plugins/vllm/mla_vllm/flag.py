@@ -13,6 +13,11 @@ def check_config(config: Any) -> None:
     model, name = config.model_config, config.attention_config.backend.name
     for reason in rules.model_refusals(model.architecture, model.use_mla, name):
         raise ValueError(reason)
+    if model.architecture in rules.HOPPER_MODELS:
+        from mla_vllm.backend import refusals
+
+        for reason in refusals.of_a_hopper_model(config):
+            raise ValueError(reason)
 
 
 def _one_product(make: Callable[..., None], projection: Any, *args: Any, **kwargs: Any) -> None:
@@ -30,7 +35,12 @@ def prepare_layers(config: Any) -> None:
 
     for target, hook in INVARIANCE_HOOKS.items() if envs.VLLM_BATCH_INVARIANT else ():
         wrap(target, hook)
-    if hasattr(config.model_config.hf_text_config, "index_topk"):
+    model = config.model_config
+    if model.architecture in rules.COMPRESSED_MODELS:
+        from mla_vllm.backend import hooks
+
+        hooks.install(hooks.V4_HOOKS if model.architecture == rules.V4 else hooks.V41_HOOKS)
+    elif hasattr(model.hf_text_config, "index_topk"):
         from mla_vllm.backend import indexer
 
         if indexer.is_needed():
@@ -59,9 +69,13 @@ def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: b
     if prefill and not prefillers:
         raise ValueError(f"no layer of {model} took the prefill backend {NAME}: drop {PREFILL_FLAG}")
 
+    from vllm.logger import init_logger
+
     from mla_core import settings
     from mla_vllm.backend import hooks, lora
 
+    if SPARSE_NAME in used and model in rules.RIVALS:
+        init_logger("vllm.mla_core").warning_once("%s: %s", SPARSE_NAME, rules.RIVALS[model])
     if SPARSE_NAME in used and (size := settings.page_size()):  # Beside an indexer, vLLM asks for no preference.
         config.cache_config.block_size, config.cache_config.user_specified_block_size = size, True
     for layer in layers:

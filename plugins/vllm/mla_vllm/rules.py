@@ -9,7 +9,7 @@ from typing import Any
 from mla_vllm import NAME
 
 # How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
-OWN_KERNELS = ("DeepseekV4", "Dots3Note", "HYV4Flash")
+OWN_KERNELS = ("Dots3Note", "HYV4Flash")
 # Other code takes a page for plain rows, and would give wrong tokens without an error. These models were read: they
 # reach the cache only through vLLM's shared MLA layer.
 ANY_LAYOUT_MODELS = frozenset(
@@ -23,8 +23,33 @@ ANY_LAYOUT_MODELS = frozenset(
     }
 )
 KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
+V4, V41 = COMPRESSED_MODELS = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+GLM_FLASH = ("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration", "Glm5NextMTPModel")
 # These were read. Other sparse models bring layers of their own, with sinks, windows or other rows.
-SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
+SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel", *GLM_FLASH)
+# What these need beyond the models that are served, by how their architectures begin.
+UNSERVED = {
+    "DeepseekV4ForConditionalGeneration": "windows that widen over images",
+    "HYV4": "sinks, which vLLM passes only to backends made for it",
+    "MistralLarge4": "layers that read one another's cache, and an indexer of its own",
+}
+UNSERVED_IF_SPARSE = {"KimiK31": "an indexer and a cache writer of its own"}
+# Those served on Hopper alone, and what stops them on older GPUs.
+HOPPER_MODELS = {
+    V4: "hyper-connections, indexer and output projection need DeepGEMM",
+    V41: "indexer needs DeepGEMM, except in a layer for the A100 that takes no backend",
+    **dict.fromkeys(GLM_FLASH, "pooled indexer needs DeepGEMM"),
+}
+# Where the flag displaces something of vLLM's that may be faster.
+RIVALS = {
+    V41: "vLLM's own layer for DeepSeek-V4.1 is specialised for Hopper, and has not been compared with this one",
+    **dict.fromkeys(
+        GLM_FLASH,
+        "on 4 or 8 ranks, vLLM's own backend fuses GLM-5.3-Flash's indexer and attention in steps of up to 64 tokens; "
+        "that is off here, has not been compared, and may be faster",
+    ),
+}
+FOUR_BITS = "nvfp4_ds_mla"
 LIST_MULTIPLE = 128  # The tile of vLLM's kernel that turns positions into rows.
 ORDERED_LIST = 4096  # That kernel keeps the order of a longer list only if its length is a power of two.
 INDEXER_MAJOR = 9  # Of the first GPUs that have vLLM's own indexer.
@@ -36,12 +61,33 @@ def model_refusals(architecture: str, uses_mla: bool, name: str = NAME) -> Itera
         yield (
             f"the layers of {architecture} choose their own attention kernels, so none would use {name}: {DROP} {name}"
         )
+    elif unserved := [*_unserved(architecture, UNSERVED)]:
+        yield from unserved
     elif not uses_mla:
         yield f"{architecture} runs without MLA here, and non-MLA not supported: {DROP} {name}"
 
 
+def _unserved(architecture: str, needs: dict[str, str]) -> Iterator[str]:
+    for name in filter(architecture.startswith, needs):
+        yield f"{NAME} does not serve {architecture}, which has {needs[name]}: {DROP}"
+
+
+def hopper_refusals(architecture: str, arch: str, dtype: str, cache_dtype: str) -> Iterator[str]:
+    """Of one of `HOPPER_MODELS`, on a GPU such as "sm90"."""
+    if arch.startswith(("sm7", "sm8")):
+        yield f"{architecture} needs Hopper, since vLLM's {HOPPER_MODELS[architecture]}: {DROP}"
+    elif arch != "sm90":
+        yield f"{NAME} serves {architecture} only on Hopper, and this is {arch}: {DROP}"
+    if dtype != "bfloat16":
+        yield f"the model is {dtype}, but vLLM's layers for {architecture} take only bfloat16: use --dtype bfloat16"
+    if cache_dtype == FOUR_BITS and architecture != V41:
+        yield f"{architecture} has no 4-bit format: use --kv-cache-dtype auto or fp8"
+
+
 def sparse_refusals(architecture: str, top_k: int, batch_invariant: bool = False) -> Iterator[str]:
-    if architecture not in SPARSE_MODELS:
+    if unserved := [*_unserved(architecture, UNSERVED_IF_SPARSE)]:
+        yield from unserved
+    elif architecture not in SPARSE_MODELS:
         yield f"the sparse layers of {architecture} may differ from DeepSeek-V3.2's and GLM-5's: {DROP}"
     elif top_k % LIST_MULTIPLE:
         yield f"index_topk is {top_k}, but vLLM needs a multiple of {LIST_MULTIPLE}: change it with --hf-overrides"
@@ -79,7 +125,11 @@ def layout_refusals(
 def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
     """The entry point of `mla-core info MODEL`, which describes the arguments and the answer."""
     name, is_sparse, is_nvidia = model.architecture, model.attention == "sparse", arch.startswith("sm")
-    reasons = [*model_refusals(name, model.attention in ("mla", "sparse"))]
+    reasons = [*model_refusals(name, model.attention != "other")]
+    if name in HOPPER_MODELS:
+        reasons += hopper_refusals(name, arch, model.dtype, "auto")
+    elif model.attention == "compressed" and not reasons:
+        reasons.append(f"the compressed layers of {name} may differ from DeepSeek-V4's: {DROP}")
     if is_sparse and not reasons:
         reasons += sparse_refusals(name, model.config.get("index_topk", 0))
         reasons += packed_refusals(model.dtype) if fp8 else ()
@@ -89,10 +139,13 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
         reasons += fp8_refusals(name, arch.startswith("sm10"), "torch.float8_e4m3fn" + "uz" * (arch == "gfx942"))
     reasons += layout_refusals(layout, {name}, not is_nvidia)
     flags = [f"--attention-backend {NAME}", *["--kv-cache-dtype fp8"] * fp8]
-    flags += [f"""--speculative-config '{{"method": "mtp", "num_speculative_tokens": {drafts}}}'"""] * (drafts > 0)
+    method = "dspark" if name == V41 else "mtp"
+    flags += [f"""--speculative-config '{{"method": "{method}", "num_speculative_tokens": {drafts}}}'"""] * (drafts > 0)
+    form = "fp8_ds_mla_v4" if name in COMPRESSED_MODELS else "fp8_ds_mla" if is_sparse and fp8 else "uniform"
     return {
         "refusals": reasons,
         "flags": " ".join(flags),
-        "is_known": name in (*ANY_LAYOUT_MODELS, *KIMI_LAYER_MODELS, *SPARSE_MODELS),
-        "format": "fp8_ds_mla" if is_sparse and fp8 else "uniform",
+        "is_known": name in (*ANY_LAYOUT_MODELS, *KIMI_LAYER_MODELS, *SPARSE_MODELS, *COMPRESSED_MODELS),
+        "format": form,
+        "warning": RIVALS.get(name),
     }

@@ -5,6 +5,9 @@ import inspect
 import pkgutil
 
 TESTED = "0.36.0"
+# These import much of their model, and libraries that not every platform has. `layer_class` checks them.
+OF_ONE_MODEL = ("compressed", "deepseek_v4", "deepseek_v41")
+LAYER_METHODS = ("forward_mqa", "get_padded_num_q_heads")
 
 
 def incompatible(cause: object) -> ImportError:
@@ -38,9 +41,22 @@ def check() -> None:
     )
 
 
+def layer_class(name: str) -> type:
+    """A layer of ours, as `module:class` under the backend. vLLM must still have the methods that it replaces."""
+    try:
+        cls = pkgutil.resolve_name(f"mla_vllm.backend.{name}")
+        theirs = next(base for base in cls.__mro__ if base.__module__.startswith("vllm."))
+        for method in LAYER_METHODS:
+            getattr(theirs, method)
+    except (ImportError, AttributeError) as error:
+        raise incompatible(error) from error
+    return cls
+
+
 def _classes() -> list[type]:
-    """Imports all of the backend."""
+    """Imports what any model may need of the backend."""
     backend = importlib.import_module("mla_vllm.backend")
-    names = [module.name for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}.")]
+    found = (module.name for module in pkgutil.iter_modules(backend.__path__))
+    names = [f"{backend.__name__}.{name}" for name in found if name not in OF_ONE_MODEL]
     members = [(name, vars(importlib.import_module(name)).values()) for name in names]
     return [cls for name, own in members for cls in own if inspect.isclass(cls) and cls.__module__ == name]

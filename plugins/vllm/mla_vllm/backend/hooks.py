@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.forward_context import get_forward_context
 
 import mla_core as mla
-from mla_vllm import NAME, SPARSE_NAME, is_from, wrap
+from mla_vllm import NAME, SPARSE_NAME, is_from, is_ours, rules, versions, wrap
 from mla_vllm.backend import fusion, indexer, lora
 
 
@@ -47,6 +49,58 @@ def _kimi_query(
     return mla.update_cache(cache, *keys, ql_nope, q_pe, rotary=layer.rotary, positions=positions)
 
 
+def _leave_unstored(normalise_and_store: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
+    """DeepSeek-V3.2's fused kernel rounds to four bits with an instruction that only Blackwell has."""
+    if options.get("mla_kv_cache_dtype") == rules.FOUR_BITS:
+        options |= {"mla_kv_cache": None, "mla_kv_cache_dtype": "auto"}
+    return normalise_and_store(*args, **options)
+
+
+def _store_four_bits(
+    attend: Callable[..., None],
+    layer: Any,
+    positions: torch.Tensor,
+    q_c: torch.Tensor,
+    q_nope: torch.Tensor,
+    q_pe: torch.Tensor,
+    index_q: torch.Tensor | None,
+    index_k: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    kv_c: torch.Tensor,
+    k_pe: torch.Tensor,
+    *others: Any,
+) -> None:
+    """That kernel hands the keys back normalised and rotated."""
+    context = get_forward_context()
+    if layer.kv_cache_dtype == rules.FOUR_BITS and context.attn_metadata is not None:
+        slots = context.slot_mapping[layer.layer_name]
+        layer.impl.do_kv_cache_update(kv_c, k_pe[:, None], layer.kv_cache, slots, rules.FOUR_BITS, layer._k_scale)
+    attend(layer, positions, q_c, q_nope, q_pe, index_q, index_k, weights, kv_c, k_pe, *others)
+
+
+def _v4_layer(select: Callable[..., type], vllm_config: Any) -> type:
+    if not is_ours(vllm_config.attention_config.backend):
+        return select(vllm_config)
+    return versions.layer_class("deepseek_v4:V4Attention")
+
+
+def _v41_layer(select: Callable[..., type], vllm_config: Any) -> type:
+    if not is_ours(vllm_config.attention_config.backend):
+        return select(vllm_config)
+    return versions.layer_class(f"deepseek_v41:V41{'FourBit' * _has_four_bits(vllm_config)}Attention")
+
+
+def _v41_tokens(by_gpu: Callable[[], bool]) -> bool:
+    """Whether V4.1 has its own 528-byte and 288-byte tokens. On Hopper vLLM gives it V4's, and no four bits."""
+    return by_gpu() or _has_four_bits(get_current_vllm_config_or_none())
+
+
+def _has_four_bits(config: Any) -> bool:
+    return (
+        bool(config) and is_ours(config.attention_config.backend) and config.cache_config.cache_dtype == rules.FOUR_BITS
+    )
+
+
 SHARED, KIMI = "model_executor.layers.attention.mla_attention", "models.kimi_k3.nvidia.mla"
 HOOKS: dict[str, Callable[..., Any]] = {
     f"{SHARED}._canonicalize_sparse_mla_kv_cache_dtype": _cache_dtype,
@@ -57,21 +111,41 @@ KIMI_HOOKS: dict[str, Callable[..., Any]] = {
     f"{KIMI}._get_kv_b_proj_input_dtype": _latent_dtype,
     f"{KIMI}.MultiHeadLatentAttention._decode_concat_cache": _kimi_query,
 }
+FOUR_BIT_HOOKS: dict[str, Callable[..., Any]] = {
+    f"{indexer.LAYER}.fused_norm_rope": _leave_unstored,
+    f"{indexer.LAYER}.DeepseekV32Attention._sparse_indexer_and_attn": _store_four_bits,
+}
+V4_HOOKS: dict[str, Callable[..., Any]] = {"models.deepseek_v4.nvidia.model._select_dsv4_attn_cls": _v4_layer}
+V41_HOOKS: dict[str, Callable[..., Any]] = {
+    "models.deepseek_v41.nvidia.model._select_dsv4_attn_cls": _v41_layer,
+    "models.deepseek_v41.attention._use_v41_mxfp8_kv_record": _v41_tokens,
+}
 
-for target, hook in HOOKS.items():
-    wrap(target, hook)
+
+def install(hooks: dict[str, Callable[..., Any]]) -> None:
+    for target, hook in hooks.items():
+        try:
+            wrap(target, hook)
+        except (ImportError, AttributeError) as error:
+            raise versions.incompatible(error) from error
+
+
+install(HOOKS)
 
 
 def adapt(layer: Any) -> None:
     """Readies a loaded layer that took one of our backends. Kimi's module is touched only for Kimi's layers."""
+    if not hasattr(layer, "impl"):  # DeepSeek-V4's layers attend themselves.
+        return layer.report()
     lora.check(layer)
     layer.impl.adapted = lora.is_adapted(layer)
     if getattr(layer.impl, "our_indexer", False):
         indexer.adapt(layer)
+    elif layer.kv_cache_dtype == rules.FOUR_BITS and is_from(layer, indexer.LAYER):
+        install(FOUR_BIT_HOOKS)
     if not is_from(layer, KIMI):
         return
-    for target, hook in KIMI_HOOKS.items():
-        wrap(target, hook)
+    install(KIMI_HOOKS)
     layer.impl.trial_bytes = 0
     layer.rotary = layer.rotary_emb and fusion.rotary_of(layer.rotary_emb)
 

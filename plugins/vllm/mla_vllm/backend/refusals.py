@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.platforms import current_platform
@@ -12,21 +13,27 @@ from mla_vllm import rules
 
 DRAFTER = 'give the drafter its own "attention_backend" in --speculative-config'
 ONLY_SPARSE = (
-    "fp8_ds_mla is for sparse layers, so use --kv-cache-dtype auto or fp8_e4m3 or, if only the drafter is dense, "
+    "is for sparse layers, so use --kv-cache-dtype auto or fp8_e4m3 or, if only the drafter is dense, "
     'give it its own "kv_cache_dtype" in --speculative-config'
 )
 # vLLM's own checks name what is unsupported; these say how to turn it off.
+UNSUPPORTED = {
+    "DCP not supported": "drop --decode-context-parallel-size",
+    "PCP not supported": "drop --prefill-context-parallel-size",
+    "HiSparse not supported": "drop hisparse_config from --attention-config",
+}
 WAYS_OUT = {
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto or fp8",
-    "PCP not supported": "drop --prefill-context-parallel-size",
+    **UNSUPPORTED,
     "sliding window not supported": f"drop --attention-backend MLA_CORE or, if only the drafter has one, {DRAFTER}",
     "non-MLA not supported": f"drop --attention-backend MLA_CORE or, if the model has MLA, {DRAFTER}",
 }
 
 
 def with_way_out(reason: str, cache_dtype: str | None) -> str:
-    if (reason, cache_dtype) == ("kv_cache_dtype not supported", "fp8_ds_mla"):  # A sparse model's `fp8` becomes that.
-        return f"{reason}: {ONLY_SPARSE}"
+    """A sparse model's `fp8` becomes `fp8_ds_mla`, for a dense drafter too."""
+    if reason == "kv_cache_dtype not supported" and cache_dtype in ("fp8_ds_mla", rules.FOUR_BITS):
+        return f"{reason}: {cache_dtype} {ONLY_SPARSE}"
     return f"{reason}: {WAYS_OUT.get(reason, 'drop --attention-backend MLA_CORE')}"
 
 
@@ -44,6 +51,23 @@ def refusals(config: VllmConfig, dtype: torch.dtype, cache_dtype: str | None) ->
     yield from rules.layout_refusals(
         settings.cache_layout(), models, current_platform.is_rocm(), _readers_of_rows(config)
     )
+
+
+def of_a_hopper_model(config: VllmConfig) -> Iterator[str]:
+    """DeepSeek-V4's layers never ask their backend what it takes, so the config is judged before they are built."""
+    model, parallel, cache_dtype = config.model_config, config.parallel_config, config.cache_config.cache_dtype
+    capability = current_platform.get_device_capability()
+    arch = f"sm{capability.to_int()}" if capability and not current_platform.is_rocm() else current_platform.device_name
+    yield from rules.hopper_refusals(model.architecture, arch, str(model.dtype).removeprefix("torch."), cache_dtype)
+    if envs.VLLM_BATCH_INVARIANT:
+        yield f"vLLM's indexer for {model.architecture} keeps no order among its keys: unset VLLM_BATCH_INVARIANT"
+    used = {
+        "DCP not supported": parallel.decode_context_parallel_size > 1,
+        "PCP not supported": parallel.prefill_context_parallel_size > 1,
+        "HiSparse not supported": config.attention_config.hisparse_config is not None,
+    }
+    yield from (f"{reason}: {way_out}" for reason, way_out in UNSUPPORTED.items() if used[reason])
+    yield from refusals(config, model.dtype, cache_dtype)
 
 
 def _page_size(config: VllmConfig) -> Iterator[str]:

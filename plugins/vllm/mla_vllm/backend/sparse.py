@@ -25,7 +25,7 @@ from mla_vllm import NAME, SPARSE_NAME, rules
 from mla_vllm.backend import indexer, lora, refusals
 from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
 from mla_vllm.backend.routing import SHORT_EXTEND
-from mla_vllm.rules import DROP
+from mla_vllm.rules import DROP, FOUR_BITS
 
 logger = init_logger("vllm.mla_core")
 
@@ -33,17 +33,15 @@ WAYS_OUT = {
     "non-sparse not supported": f"use --attention-backend {NAME}, which serves dense and sparse layers",
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
-    "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla or fp8_e4m3",
+    "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla, fp8_e4m3 or nvfp4_ds_mla",
     "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {indexer.PAGE}",
-    "DCP not supported": "drop --decode-context-parallel-size",
-    "PCP not supported": "drop --prefill-context-parallel-size",
-    "HiSparse not supported": "drop hisparse_config from --attention-config",
+    **refusals.UNSUPPORTED,
 }
 
 
 class SparseBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_ds_mla"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_ds_mla", FOUR_BITS]
 
     @staticmethod
     def get_name() -> str:
@@ -104,10 +102,13 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.our_indexer, self.batch_invariant = indexer.is_needed(), envs.VLLM_BATCH_INVARIANT
-        # Under ShardQ a rank gets a share of a long prefill's tokens, with the heads of all ranks. A dense prefill
-        # would make a token's bits depend on its step, and reads an FP8 cache with vLLM's own kernels.
-        self.supports_shardq = self.supports_dense_mha_prefill = not self.our_indexer
+        # Under ShardQ a rank gets a share of a long prefill's tokens, with the heads of all ranks.
+        self.supports_shardq = not self.our_indexer
         super().__init__(*args, **kwargs)
+        # A dense prefill would make a token's bits depend on its step. It also unpacks the cache with vLLM's own
+        # kernels, which want a rope part, and Blackwell for four bits.
+        cannot_unpack = self.kv_cache_dtype == FOUR_BITS or (self.spec(1).is_packed and not self.qk_rope_head_dim)
+        self.supports_dense_mha_prefill = not (self.our_indexer or cannot_unpack)
         self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.kv_cache_dtype == "fp8_e4m3"
         self.query_dtype = FP8 if self.supports_quant_query_input else self.dtype
         ranks = get_tensor_model_parallel_world_size() if self.use_shardq else 1
