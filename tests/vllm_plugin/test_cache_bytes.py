@@ -1,7 +1,7 @@
 """The packed formats against vLLM's own Triton writers and readers: the same bytes, and the same values from them.
 
 vLLM's kernels run on the GPU where it has their types. Otherwise they run in Triton's interpreter, which is lent the
-two conversions that it lacks.
+two conversions that it lacks. Its writers in CUDA and CuTe need a GPU.
 """
 
 import dataclasses
@@ -69,7 +69,7 @@ def interpreter():
 def in_vllm(interpreter, device):
     def call(function, spec, *tensors):
         has_fp8 = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 9)
-        if has_fp8 and spec.fields.latent.dtype != FP4:
+        if has_fp8 and (spec.fields.latent.dtype != FP4 or function is cute_compressed_writer):
             return function(spec, *tensors)
         return interpreter.submit(function, spec, *(tensor.cpu() for tensor in tensors)).result().to(device)
 
@@ -116,6 +116,23 @@ def v32_writer(spec, slots, keys):
     return whole
 
 
+def cuda_window_writer(spec, slots, keys):
+    importlib.import_module("vllm._custom_ops")
+    (pages, whole), q = junk(spec, keys.device), keys.new_zeros(len(keys), 8, 512)
+    options = 8, 1e-6, spec.page_size, False, spec.stored_width == 528
+    write = torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
+    write(q, keys, pages.view(len(pages), -1), slots, *no_rotation(keys), *options)
+    return whole
+
+
+def cute_compressed_writer(spec, slots, keys):
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.quantize import store_compressed_records
+
+    (pages, whole), (positions, table) = junk(spec, keys.device), no_rotation(keys)
+    store_compressed_records(keys, positions, slots, table, 1, pages)
+    return whole
+
+
 def reader(spec, whole):
     from vllm.models.deepseek_v41.common.ops.cache_utils import dequantize_and_gather_k_cache_triton
 
@@ -133,6 +150,8 @@ def reader(spec, whole):
         *((name, 16, v32_writer) for name in ("656", "656-no-rope", "352")),
         *((name, 16, window_writer) for name in ("584", "528")),
         *((name, 2, compressed_writer) for name in ("584", "528", "288")),
+        *(pytest.param(name, 16, cuda_window_writer, marks=pytest.mark.hopper) for name in ("584", "528")),
+        pytest.param("288", 16, cute_compressed_writer, marks=pytest.mark.hopper),
     ],
 )
 def test_vllm_writes_the_same_bytes(name, page_size, writer, in_vllm, device):
