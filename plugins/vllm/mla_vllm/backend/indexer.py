@@ -76,16 +76,17 @@ class IndexerBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> list[tuple[slice, Requests]]:
-        batch, longest = common_attn_metadata, max(common_attn_metadata.max_query_len, self.decode_len)
-        decodes, prefills, tokens, _ = split_decodes_and_prefills(batch, max(SHORT_EXTEND, self.decode_len))
-
-        def requests(begin: int, end: int, starts: torch.Tensor) -> Requests:
-            return Requests(batch.block_table_tensor[begin:end], batch.seq_lens[begin:end], starts, longest)
-
-        calls = [(slice(tokens), requests(0, decodes, batch.query_start_loc[: decodes + 1]))] if decodes else []
+        batch, short = common_attn_metadata, max(SHORT_EXTEND, self.decode_len)
+        decodes, prefills, tokens, _ = split_decodes_and_prefills(batch, short)
+        table, lengths, starts = batch.block_table_tensor, batch.seq_lens, batch.query_start_loc
+        longest, calls = max(batch.max_query_len, self.decode_len), []
+        if decodes:
+            requests = Requests(table[:decodes], lengths[:decodes], starts[: decodes + 1], min(longest, short))
+            calls.append((slice(tokens), requests))
         if prefills:
-            starts = batch.query_start_loc[decodes : decodes + prefills + 1] - tokens
-            calls.append((slice(tokens, batch.num_actual_tokens), requests(decodes, decodes + prefills, starts)))
+            end = decodes + prefills
+            requests = Requests(table[decodes:end], lengths[decodes:end], starts[decodes : end + 1] - tokens, longest)
+            calls.append((slice(tokens, batch.num_actual_tokens), requests))
         return calls
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
@@ -123,6 +124,15 @@ def _backend(theirs: Callable[..., type], cache: Any) -> type:
     return IndexerBackend
 
 
+def _trial_page(keys: torch.Tensor) -> torch.Tensor:
+    """While vLLM measures memory, there is no cache. The ops run all the same, so that no request waits for Triton."""
+    return keys.new_zeros(1, PAGE, keys.shape[-1] + 4, dtype=torch.uint8)
+
+
+def _no_slot(keys: torch.Tensor) -> torch.Tensor:
+    return keys.new_full((1,), -1, dtype=torch.int64)
+
+
 def _normalise(
     normalise_and_store: Callable[..., torch.Tensor],
     *operands: Any,
@@ -137,8 +147,10 @@ def _normalise(
     if index_key is not None:
         index_key = options["index_k_out"] = torch.empty_like(index_key, dtype=torch.float32)
     q = normalise_and_store(*operands, **options | {"mla_kv_cache": None, "mla_kv_cache_dtype": "auto"})
-    slots = slot_mapping if indexer_slot_mapping is None else indexer_slot_mapping
-    if indexer_k_cache is not None and slots is not None:
+    if index_key is not None:
+        slots = slot_mapping if indexer_slot_mapping is None else indexer_slot_mapping
+        if indexer_k_cache is None or slots is None:
+            indexer_k_cache, slots = _trial_page(index_key), _no_slot(index_key)
         mla.write_index_keys(indexer_k_cache, slots[: len(index_key)], index_key)
     return q
 
@@ -175,13 +187,14 @@ def _rotate_and_store(
 ) -> None:
     """It rotates in place, so `q_pe` is also rotated where it comes again among the `others`."""
     metadata, _, kv_cache, slots = get_attention_context(layer.layer_name)
-    if metadata is not None:  # Else nothing attends, and there may be no cache yet.
+    if metadata is None:
+        cache, slots = mla.KVCache.allocate(layer.impl.spec(PAGE), 1, kv_c.device, layer._k_scale), _no_slot(kv_c)
+    else:
         cache = layer.impl.cache(kv_cache, layer._k_scale)
-        mla.update_cache_(cache, slots[: len(q_pe)], kv_c, k_pe, q_pe, rotary=layer.rotary, positions=positions)
-        if index_q is not None:  # With no slots and a spare key, the update only rotates.
-            rope, rotary = index_q[..., : layer.qk_rope_head_dim], layer.index_rotary
-            mla.update_cache_(cache, slots[:0], kv_c, k_pe.clone(), rope, rotary=rotary, positions=positions)
-    if index_q is not None and weights is not None:
+    mla.update_cache_(cache, slots[: len(q_pe)], kv_c, k_pe, q_pe, rotary=layer.rotary, positions=positions)
+    if index_q is not None and weights is not None:  # With no slots and a spare key, the update only rotates.
+        rope = index_q[..., : layer.qk_rope_head_dim]
+        mla.update_cache_(cache, slots[:0], kv_c, k_pe.clone(), rope, rotary=layer.index_rotary, positions=positions)
         index_q, weights = mla.quantise_index_query(index_q, weights, scale=index_q.shape[1:].numel() ** -0.5)
     attend(layer, positions, q_c, q_nope, q_pe, index_q, index_k, weights, kv_c, k_pe, *others)
 
@@ -207,8 +220,7 @@ def _select(
 ) -> None:
     calls = get_attention_context(k_cache_prefix)[0]
     if calls is None:  # While vLLM measures memory, an empty request takes as much scratch as any.
-        zeros = topk_indices_buffer.new_zeros
-        kv_cache = zeros(1, PAGE, head_dim + 4, dtype=torch.uint8)
+        kv_cache, zeros = _trial_page(q_quant), topk_indices_buffer.new_zeros
         calls = [(slice(len(q_quant)), Requests(zeros(1, -(-max_model_len // PAGE)), zeros(1), zeros(2), 1))]
     for rows, requests in calls:
         positions = mla.select_keys(q_quant[rows], weights[rows], kv_cache, *requests, top_k=topk_tokens)
