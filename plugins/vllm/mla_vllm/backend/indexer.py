@@ -5,7 +5,7 @@ with casts that Triton lacks before SM89. So here the first only normalises, the
 ops do the rest just before the layer attends.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -36,6 +36,13 @@ LAYER = "models.deepseek_v32.attention"
 def is_needed() -> bool:
     capability = current_platform.get_device_capability()
     return envs.VLLM_BATCH_INVARIANT or (capability is not None and capability.major < rules.INDEXER_MAJOR)
+
+
+def refusals(config: VllmConfig, cache_dtype: str | None) -> Iterator[str]:
+    if cache_dtype == "fp8_e4m3" and mla.settings.fp8_query():
+        yield "MLA_FP8_QUERY is on, but beside the core's indexer the query stays in 16 bits: unset it"
+    if (key_dtype := config.attention_config.resolve_indexer_kv_dtype("fp8")) != "fp8":
+        yield f"indexer_kv_dtype is {key_dtype}, but the core's indexer has FP8 keys: drop it from --attention-config"
 
 
 def install() -> None:
