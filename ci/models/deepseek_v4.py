@@ -52,7 +52,7 @@ def v4(path: Path, *, heads: int = 8, top_k: int = 512, mtp: bool = False) -> Pa
     config = _config(heads, ratios) | {"index_n_heads": 64, "index_topk": top_k}
     weights = _ends() | _mixer("hc_head", STREAMS, 1)
     for number, ratio in enumerate(ratios):
-        layer = _layer(heads, gain=(1 / 4 if mtp else 2) if number else 1)
+        layer = _layer(heads, gain=(1 / 8 if mtp else 2) if number else 1)
         if ratio:
             layer |= _under("attn.compressor", _v4_compressor(WIDTH, ratio))
             layer["attn.kv_norm.weight"] *= 0.6  # The entries are few, and would be lost beside the window.

@@ -18,7 +18,7 @@ TEXT: dict[str, Any] = {
     "pad_token_id": None,
     "hidden_size": HIDDEN,
     "intermediate_size": 256,
-    "rms_norm_eps": 1e-6,
+    "rms_norm_eps": 1e-5,  # In its recurrent layers vLLM takes no other.
     "num_hidden_layers": 3,
     "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
     "mlp_layer_types": ["dense"] * 3,
@@ -80,7 +80,7 @@ def _add_draft_layer(weights: Weights) -> None:
     """A copy of the first layer. The others are turned down, and no stream of the model is mixed with another."""
     for name, weight in weights.items():
         if name.startswith((f"{LAYER}.1", f"{LAYER}.2")) and name.endswith(("o_proj.weight", "down_proj.weight")):
-            weight /= 8
+            weight /= 16
         elif name.endswith(("hc_attn_scale", "hc_ffn_scale")):
             weight.zero_()
     draft = {name: weight for name, weight in _within(weights, f"{LAYER}.0.").items() if "hc_" not in name}

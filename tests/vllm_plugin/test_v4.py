@@ -61,6 +61,7 @@ def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result
     print(f"{name}: {ours.agreement}; {stock.facts['backends']}: {stock.agreement}; apart {distance(ours, stock):.2g}")
     assert stock.agreement.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
     assert ours.agreement.gap <= 1.5 * stock.agreement.gap
+    assert distance(ours, stock) < 0.05  # An FP8 cache makes most of the gap, and both engines have it.
 
 
 @each("v4.1-dspark")
@@ -73,16 +74,16 @@ def test_each_layer_attends_as_the_stock_one_does(name, result):
 
 @each("v4.1-dspark", "v4.1-four-bits")
 def test_answers_are_near_those_of_the_stock_layer(name, result):
-    """Four bits have 3.5 times FP8's error."""
     gap, stock = distance(result(name), result(name, stock=True)), result(name, stock=True)
     print(f"{name}: {gap:.2g} from {stock.facts['layers'][0]}")
     assert set(stock.facts["layers"]) == {"DeepseekV41HopperAttention"}
-    assert gap < 0.15 * (3.5 if "four-bits" in name else 1)
+    assert gap < (0.2 if "four-bits" in name else 0.1)
 
 
 FACTS = {
     "v4-flash": {"layers": ["V4Attention"] * 3, "token_bytes": {584}},
-    "v4-pro-mtp": {"layers": ["V4Attention"] * 4, "token_bytes": {584}, "heads": {16}},
+    "v4-flash-mtp": {"layers": ["V4Attention"] * 4, "token_bytes": {584}},
+    "v4-pro": {"layers": ["V4Attention"] * 3, "token_bytes": {584}, "heads": {16}},
     "glm-flash": {"layers": ["MLAAttention"] * 2, "token_bytes": {1024}},
     "glm-flash-fp8-mtp": {"layers": ["MLAAttention"] * 3, "token_bytes": {656}},
     "v4.1-dspark": {"layers": ["V41Attention"] * 6, "token_bytes": {584}},
@@ -97,7 +98,7 @@ def test_settings_take_effect(name, result):
     assert [completion.cached_tokens > 0 for completion in result(name).completions][:5] == [False] * 4 + [True]
 
 
-@each("v4-pro-mtp", "glm-flash-fp8-mtp")
+@each("v4-flash-mtp", "glm-flash-fp8-mtp")
 def test_drafts_are_accepted_at_every_depth(name, result):
     drafts.assert_accepted_at_every_depth(name, result(name).accepted_drafts)
 

@@ -15,7 +15,8 @@ from tests.vllm_plugin.engines import Engine, Outcome
 
 CHECKPOINTS = {
     "v4-flash": deepseek_v4.v4,
-    "v4-pro": functools.partial(deepseek_v4.v4, heads=16, top_k=1024, mtp=True),
+    "v4-flash-mtp": functools.partial(deepseek_v4.v4, mtp=True),
+    "v4-pro": functools.partial(deepseek_v4.v4, heads=16, top_k=1024),
     "v4.1": deepseek_v4.v41,
     "glm-flash": glm_flash,
     "glm-flash-mtp": functools.partial(glm_flash, mtp=True),
@@ -33,7 +34,8 @@ DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 4
 
 ENGINES = {
     "v4-flash": Engine("v4-flash"),
-    "v4-pro-mtp": Engine("v4-pro", MTP),
+    "v4-flash-mtp": Engine("v4-flash-mtp", MTP),
+    "v4-pro": Engine("v4-pro"),
     "glm-flash": Engine("glm-flash", TEXT),
     "glm-flash-fp8-mtp": Engine("glm-flash-mtp", TEXT | MTP | {"kv_cache_dtype": "fp8_ds_mla"}),
     "v4.1-dspark": Engine("v4.1", TEXT | DSPARK, extras=("audit",)),
