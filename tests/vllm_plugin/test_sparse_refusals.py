@@ -36,6 +36,7 @@ REFUSALS = {
         {"kv_cache_dtype": "fp8_e4m3"},
         "MLA_FP8_QUERY is on, but beside the core's indexer",
     ),
+    "index keys": ({"VLLM_BATCH_INVARIANT": "1"}, {"keys": "mxfp4"}, "indexer_kv_dtype is mxfp4, but the core's"),
     "HiSparse": ({}, {"use_hisparse": True}, "HiSparse not supported: drop hisparse_config"),
     "sinks": ({}, {"has_sink": True}, f"attention sinks not supported: {DROP}"),
     "window": ({}, {"has_sliding_window": True}, f"sliding window not supported: {DROP}"),
@@ -69,8 +70,9 @@ def find_reasons(model):
     config = EngineArgs(str(model), **vllm_engine.OPTIONS).create_engine_config()
     usual = AttentionSelectorConfig(576, config.model_config.dtype, "auto", None, use_mla=True, use_sparse=True)
 
-    def reasons(variables, major=9, architecture="DeepseekV32ForCausalLM", top_k=2048, **options):
+    def reasons(variables, major=9, architecture="DeepseekV32ForCausalLM", top_k=2048, keys="auto", **options):
         config.model_config._architecture, config.model_config.hf_text_config.index_topk = architecture, top_k
+        config.attention_config.indexer_kv_dtype = keys
         with set_current_vllm_config(config), pytest.MonkeyPatch.context() as patch:
             for variable in variables.items():
                 patch.setenv(*variable)

@@ -91,8 +91,8 @@ class SparseBackend(AttentionBackend):
             model = config.model_config
             top_k = getattr(model.hf_text_config, "index_topk", 0)
             reasons += rules.sparse_refusals(model.architecture, top_k, options["use_batch_invariant"])
-        if indexer.is_needed() and dtypes[1] == "fp8_e4m3" and mla.settings.fp8_query():
-            reasons.append("MLA_FP8_QUERY is on, but beside the core's indexer the query stays in 16 bits: unset it")
+        if indexer.is_needed():
+            reasons += indexer.refusals(config, dtypes[1])
         return [*reasons, *refusals.refusals(config, *dtypes)]
 
 
