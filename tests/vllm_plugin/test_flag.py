@@ -65,6 +65,8 @@ BY_THE_CONFIG = {
     "DCP": ({"parallel_config.decode_context_parallel_size": 2}, "drop --decode-context-parallel-size"),
     "PCP": ({"parallel_config.prefill_context_parallel_size": 2}, "drop --prefill-context-parallel-size"),
     "invariance": ({"VLLM_BATCH_INVARIANT": "1"}, "keeps no order among its keys: unset VLLM_BATCH_INVARIANT"),
+    "its own pages": ({"MLA_PAGE_SIZE": "256"}, None),
+    "other pages": ({"MLA_PAGE_SIZE": "64"}, f"MLA_PAGE_SIZE is 64, but {V4} has pages of 256: leave it out"),
     "layout": ({"MLA_CACHE_LAYOUT": "segmented"}, "may expect plain pages: unset MLA_CACHE_LAYOUT"),
 }
 

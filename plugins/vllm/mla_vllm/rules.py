@@ -24,6 +24,7 @@ ANY_LAYOUT_MODELS = frozenset(
 )
 KIMI_LAYER_MODELS = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration")
 V4, V41 = COMPRESSED_MODELS = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+PAGE_SIZES = {V4: 256, V41: 64}  # The only ones that their indexers take.
 GLM_FLASH = ("Glm5NextForCausalLM", "Glm5NextForConditionalGeneration", "Glm5NextMTPModel")
 # These were read. Other sparse models bring layers of their own, with sinks, windows or other rows.
 SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel", *GLM_FLASH)

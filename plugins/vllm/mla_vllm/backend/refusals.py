@@ -61,6 +61,9 @@ def of_a_hopper_model(config: VllmConfig) -> Iterator[str]:
     yield from rules.hopper_refusals(model.architecture, arch, str(model.dtype).removeprefix("torch."), cache_dtype)
     if envs.VLLM_BATCH_INVARIANT:
         yield f"vLLM's indexer for {model.architecture} keeps no order among its keys: unset VLLM_BATCH_INVARIANT"
+    name, size = _chosen_page_size(config)
+    if size and size != (needed := rules.PAGE_SIZES.get(model.architecture, size)):
+        yield f"{name} is {size}, but {model.architecture} has pages of {needed}: leave it out"
     used = {
         "DCP not supported": parallel.decode_context_parallel_size > 1,
         "PCP not supported": parallel.prefill_context_parallel_size > 1,
@@ -70,12 +73,17 @@ def of_a_hopper_model(config: VllmConfig) -> Iterator[str]:
     yield from refusals(config, model.dtype, cache_dtype)
 
 
+def _chosen_page_size(config: VllmConfig) -> tuple[str, int | None]:
+    cache = config.cache_config
+    if cache.user_specified_block_size:
+        return "--block-size", cache.block_size
+    return "MLA_PAGE_SIZE", settings.page_size()
+
+
 def _page_size(config: VllmConfig) -> Iterator[str]:
-    variable, cache = settings.page_size(), config.cache_config
-    flag = cache.block_size if cache.user_specified_block_size else None
-    if flag and variable and flag != variable:
-        yield f"MLA_PAGE_SIZE is {variable}, but --block-size is {flag}: give only one of them"
-    name, size = ("--block-size", flag) if flag else ("MLA_PAGE_SIZE", variable)
+    (name, size), variable = _chosen_page_size(config), settings.page_size()
+    if variable and variable != size:
+        yield f"MLA_PAGE_SIZE is {variable}, but --block-size is {size}: give only one of them"
     if size and size % page_multiple():
         yield f"{name} is {size}, but the {settings.cache_layout()} layout needs a multiple of {page_multiple()}"
 
