@@ -1,6 +1,5 @@
-"""What `score_keys` and `select_keys` share: their arguments, and the waves in which their tokens go."""
+"""What `score_keys` and `select_keys` share: their arguments, and the launch that scores."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +8,12 @@ import triton
 from mla_core.indexer.pages import check_cache, pool_of
 from mla_core.indexer.quantise import MAX_TOKENS, check_query
 from mla_core.kernels.common.rows import rows_of
-from mla_core.kernels.indexer.plan import RECORD, plan_tokens
-from mla_core.kernels.indexer.score import Wave
+from mla_core.kernels.indexer.plan import Wave
 from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FP8, MAX_LENGTH
-from mla_core.runtime.launch import allocate, constants, launch
+from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import indexer as tuning
-from mla_core.tuning.indexer import PLANNED_TOKENS
+from mla_core.tuning.indexer import Grid
 
 
 class Batch(NamedTuple):
@@ -48,37 +46,17 @@ class Batch(NamedTuple):
         first_key = torch.arange(self.page_table.shape[1], device=self.q.device) * page_size
         checks.within("page_table", self.page_table[first_key < self.kv_lens[:, None]], 0, pages - 1)
 
-
-class Waves:
-    """Launches a batch's kernels, for a bounded number of its tokens at a time. All waves use one plan in turn."""
-
-    def __init__(self, batch: Batch, max_length: int) -> None:
-        self._batch, self._max_length, self._device = batch, max_length, batch.q.device
-        gpu, (tokens, heads, _) = devices.describe(self._device), batch.q.shape
-        self._overlap = gpu.overlap
-        self._config = tuning.scoring(gpu, heads)
-        self.rows, self.parts = tuning.grid(gpu, self._config, tokens, max_length)
-        self.plan = allocate((self.rows, RECORD.value), torch.int32, self._device)
-
-    def planned(self) -> Iterator[range]:
-        """Plans each wave in turn, and yields its tokens."""
-        batch, tokens = self._batch, len(self._batch.q)
-        bounds = (len(batch.kv_lens), tokens, min(batch.max_query_len, tokens), self._max_length)
-        for first in range(0, tokens, self.rows):
-            wave = range(first, min(first + self.rows, tokens))
-            operands = (self.plan, batch.kv_lens, batch.query_starts, *bounds, first, len(wave), self.parts)
-            grid = (triton.cdiv(len(wave), PLANNED_TOKENS),)
-            launch(plan_tokens, grid, self._device, *operands, constants(self._config), PLANNED_TOKENS, **self._overlap)
-            yield wave
-
-    def score(self, kernel: Any, wave: range, *results: Any) -> None:
+    def score(self, kernel: Any, grid: Grid, wave: range, max_length: int, *results: Any) -> None:
         """Launches one of the two kernels that score keys. They differ only in where their `results` go."""
-        (q, weights, index_cache, page_table, *_), config = self._batch, self._config
-        varying = Wave(weights, weights.stride(0), page_table, page_table.stride(0), len(index_cache), wave.start)
-        operands = (*varying, rows_of(q), pool_of(index_cache), self.plan, constants(config), *results)
-        limit = {"maxnreg": config.registers} if config.registers else {}
-        self.launch(kernel, wave, *operands, num_warps=config.warps, **limit)
-
-    def launch(self, kernel: Any, wave: range, *operands: Any, **options: Any) -> None:
-        """With a program for each part of each token's keys."""
-        launch(kernel, (len(wave), self.parts), self._device, *operands, **options, **self._overlap)
+        q, weights, index_cache, page_table, kv_lens, query_starts, max_query_len = self
+        gpu = devices.describe(q.device)
+        config = tuning.scoring(gpu, q.shape[1])
+        varying = Wave(
+            weights, weights.stride(0), page_table, page_table.stride(0), len(index_cache), kv_lens, query_starts,
+            len(kv_lens), len(q), min(max_query_len, len(q)), max_length, wave.start, wave.stop, grid.share,
+        )  # fmt: skip
+        operands = (*varying, rows_of(q), pool_of(index_cache), constants(config), *results)
+        options = {"num_warps": config.warps, **gpu.overlap} | (
+            {"maxnreg": config.registers} if config.registers else {}
+        )
+        launch(kernel, (triton.cdiv(len(wave), grid.share), grid.parts), q.device, *operands, **options)

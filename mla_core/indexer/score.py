@@ -2,7 +2,7 @@
 
 import torch
 
-from mla_core.indexer.batch import Batch, Waves
+from mla_core.indexer.batch import Batch
 from mla_core.kernels.indexer.score import score_rows
 from mla_core.reference import indexer as reference
 from mla_core.runtime import checks, devices
@@ -10,6 +10,7 @@ from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import MAX_LENGTH
 from mla_core.runtime.compile import opaque
 from mla_core.runtime.launch import allocate
+from mla_core.tuning import indexer as tuning
 
 
 def _nothing_seen(
@@ -54,7 +55,6 @@ def score_keys(
         return reference.score_keys(*batch, out=_nothing_seen(q, index_cache, page_table, out))
     scores = allocate((tokens, width), torch.float32, device) if out is None else out
     if scores.numel():
-        waves = Waves(batch, max_length)
-        for wave in waves.planned():
-            waves.score(score_rows, wave, scores, scores.stride(0), width, int(out is None))
+        grid = tuning.score_grid(devices.describe(device), q.shape[1], tokens, max_query_len, max_length)
+        batch.score(score_rows, grid, range(tokens), max_length, scores, scores.stride(0), width, int(out is None))
     return scores

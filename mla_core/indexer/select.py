@@ -2,14 +2,23 @@
 
 import torch
 
-from mla_core.indexer.batch import Batch, Waves
-from mla_core.kernels.indexer.radix import BINS, LEVELS
-from mla_core.kernels.indexer.select import Lists, SelectConfig, count_ranks, fill_lists, write_selection
+from mla_core.indexer.batch import Batch
+from mla_core.kernels.indexer.histogram import BINS
+from mla_core.kernels.indexer.radix import LEVELS
+from mla_core.kernels.indexer.select import (
+    MAX_PARTS,
+    RECORD,
+    Lists,
+    SelectConfig,
+    count_ranks,
+    fill_lists,
+    write_selection,
+)
 from mla_core.reference import indexer as reference
 from mla_core.runtime import checks, devices
 from mla_core.runtime.binding import bound
 from mla_core.runtime.compile import opaque
-from mla_core.runtime.launch import allocate, constants
+from mla_core.runtime.launch import allocate, constants, launch
 from mla_core.tuning import indexer as tuning
 
 
@@ -46,20 +55,31 @@ def select_keys(
         return reference.select_keys(*batch, top_k=top_k)
     out = _empty_selection(q, top_k)
     if len(q):
-        waves, config = Waves(batch, batch.max_length), tuning.selection(top_k)
-        lists = _empty_lists(waves.rows, waves.parts, config, q.device), constants(config)
-        for wave in waves.planned():
-            waves.score(fill_lists, wave, *lists)
-            for level in range(LEVELS.value):
-                waves.launch(count_ranks, wave, waves.plan, *lists, level, num_warps=config.warps)
-            waves.launch(write_selection, wave, waves.plan, *lists, out, wave.start, num_warps=config.warps)
+        _select(batch, tuning.selection(top_k), out)
     return out
 
 
-def _empty_lists(rows: int, parts: int, config: SelectConfig, device: torch.device) -> Lists:
-    return Lists(
-        scores=allocate((rows, parts, config.room + config.segment), torch.float32, device),
-        positions=allocate((rows, parts, config.room), torch.int32, device),
-        tallies=allocate((rows, parts, LEVELS.value, BINS.value), torch.int32, device),
+def _select(batch: Batch, config: SelectConfig, out: torch.Tensor) -> None:
+    """In waves of a bounded number of tokens, which use one scratch in turn."""
+    (tokens, heads, _), device = batch.q.shape, out.device
+    gpu = devices.describe(device)
+    grid = tuning.select_grid(gpu, heads, tokens, batch.max_query_len, batch.max_length)
+    scratch = *_empty_scratch(tokens, config, device), constants(config)
+    options = {"num_warps": config.warps, **gpu.overlap}
+    for first in range(0, tokens, grid.rows):
+        wave = range(first, min(first + grid.rows, tokens))
+        batch.score(fill_lists, grid, wave, batch.max_length, *scratch)
+        for level in range(LEVELS.value):
+            launch(count_ranks, (len(wave), grid.parts), device, *scratch, level, **options)
+        launch(write_selection, (len(wave), grid.parts), device, *scratch, out, first, **options)
+
+
+def _empty_scratch(tokens: int, config: SelectConfig, device: torch.device) -> tuple[torch.Tensor, Lists]:
+    """Enough for any grid, so that an engine which has measured its largest batch has seen the most."""
+    rows, lists = min(tokens, tuning.MAX_LISTS), min(tokens * MAX_PARTS.value, tuning.MAX_LISTS)
+    return allocate((rows, RECORD.value), torch.int32, device), Lists(
+        ranks=allocate((lists, config.room + config.segment), torch.uint32, device),
+        positions=allocate((lists, config.room), torch.int32, device),
+        places=allocate((lists, 2, BINS.value), torch.int32, device),
         totals=allocate((rows, LEVELS.value, BINS.value), torch.int32, device),
     )

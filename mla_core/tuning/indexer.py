@@ -1,4 +1,4 @@
-"""Tiles and grids for the indexer. They were chosen by arithmetic and from the machine code, and not timed."""
+"""Tiles and grids for the indexer. They were timed on an H100, with its own PTX and with SM80's."""
 
 from typing import NamedTuple
 
@@ -8,29 +8,40 @@ from mla_core.kernels.indexer.plan import ScoreConfig
 from mla_core.kernels.indexer.select import MAX_PARTS, SelectConfig
 from mla_core.runtime.devices import Device
 
-QUANTISED_ROWS, PLANNED_TOKENS = 16, 128  # For each program.
+QUANTISED_ROWS = 16  # For each program.
 SEGMENT = MAX_TOP_K = 1 << 14
 MAX_LISTS = 2048  # Of a wave. These bound the scratch.
+MAX_ROUNDS, FULL = 8, 0.9  # See `score_grid`.
 
 
 class Grid(NamedTuple):
-    """A wave has up to `rows` tokens, and a program for each of the `parts` of each one's keys."""
+    """A wave has up to `rows` tokens. A program has a `share` of them, and one of the `parts` of their keys."""
 
     rows: int
+    share: int
     parts: int
 
 
 def scoring(device: Device, heads: int) -> ScoreConfig:
     """It knows nothing of the batch, so a token gets the same bits in a decode as in a prefill."""
     group = min(max(triton.next_power_of_2(heads), 16), 64)
-    # Tokens share keys only where a product has one layout. For other instructions than Hopper's, Triton lays out
-    # neighbouring products differently, which would sum a token's heads in an order that depends on its place.
-    shares = device.arch in ("sm90", "cpu") and heads <= group
-    tokens = min(128 // group, 4) if shares else 1
-    # Three programs to an SM, but for four tokens, whose loop Triton 3.6 would spill.
-    registers = (168 if tokens < 4 else 255) if device.arch == "sm90" else None
-    stages = 5 if device.is_nvidia else 2  # A tile waits for its page's number, so each one in flight takes two.
-    return ScoreConfig(heads, group, 64, tokens, least_part=512, warps=4, stages=stages, registers=registers)
+    usual = ScoreConfig(
+        heads, group, tokens=1, keys=64, columns=group, strip=group, least_part=256, warps=4, stages=5,
+        prompt_stages=5, registers=None, resident=4 * device.processors,
+    )  # fmt: skip
+    if device.arch in ("sm90", "cpu"):
+        # 256 weights and one product of 128 columns fill the registers of three programs, which hide each other's sums.
+        tokens = min(256 // group, 8) if heads <= group else 1
+        return usual._replace(
+            tokens=tokens, columns=128, strip=8, stages=7, registers=168, resident=3 * device.processors
+        )
+    if device.is_nvidia and device.arch != "sm100":
+        # With no more columns than this, each warp has keys of its own to widen. It reads all of the queries from
+        # shared memory, and so two warps are better than four.
+        shared_bytes = 256 * group + (19 << 10)  # The queries, and two tiles.
+        resident = min(device.shared_bytes // shared_bytes, 6) * device.processors
+        return usual._replace(columns=16, strip=8, warps=2, registers=255, resident=resident)
+    return usual if device.is_nvidia else usual._replace(stages=2)
 
 
 def selection(top_k: int) -> SelectConfig:
@@ -38,8 +49,23 @@ def selection(top_k: int) -> SelectConfig:
     return SelectConfig(top_k, chunk, triton.cdiv(top_k, chunk) * chunk, SEGMENT, warps=4)
 
 
-def grid(device: Device, config: ScoreConfig, tokens: int, max_length: int) -> Grid:
-    """Equal waves of several programs for each processor: the fewer the tokens, the more parts each one's keys have."""
-    lists = min(16 * device.processors, MAX_LISTS)
-    rows = triton.cdiv(tokens, triton.cdiv(tokens, lists))
-    return Grid(rows, max(min(lists // rows, triton.cdiv(max_length, config.least_part), MAX_PARTS.value), 1))
+def score_grid(device: Device, heads: int, tokens: int, max_query_len: int, max_length: int) -> Grid:
+    """The fewest parts with which the programs nearly fill the GPU a whole number of times.
+
+    A program takes microseconds to start, and a last round of a few takes almost as long as a full one.
+    """
+    config = scoring(device, heads)
+    share = min(max(max_query_len, 1), config.tokens)
+    shares = triton.cdiv(tokens, share)
+    for rounds in range(1, MAX_ROUNDS + 1):
+        parts = rounds * config.resident // shares
+        if parts * shares >= FULL * rounds * config.resident:
+            break
+    return Grid(tokens, share, max(min(parts, triton.cdiv(max_length, config.least_part)), 1))
+
+
+def select_grid(device: Device, heads: int, tokens: int, max_query_len: int, max_length: int) -> Grid:
+    """Equal waves, with a list for each part of each token."""
+    rows = triton.cdiv(tokens, triton.cdiv(tokens, MAX_LISTS))
+    grid = score_grid(device, heads, rows, max_query_len, max_length)
+    return grid._replace(parts=min(grid.parts, MAX_LISTS // rows, MAX_PARTS.value))

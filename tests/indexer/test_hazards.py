@@ -94,15 +94,14 @@ def test_a_nan_in_a_query_a_weight_or_a_key_leaves_no_answer(device):
 
 
 def test_scratch_may_hold_anything(device, tiles, monkeypatch):
-    """These bytes are a large count, and a score that would win."""
+    """These bytes are a large count, and the rank of a score that would win."""
 
     def dirty(*arguments):
-        (tensor := launch.allocate(*arguments)).view(torch.uint8).fill_(0x7F)
+        (tensor := launch.allocate(*arguments)).view(torch.uint8).fill_(0x01)
         return tensor
 
     tiles(lists=4)
-    for module in (batch, select):
-        monkeypatch.setattr(module, "allocate", dirty)
+    monkeypatch.setattr(select, "allocate", dirty)
     case = IndexerCase(2, [301], [1], device, padding_tokens=1)
     case.verify(mla.select_keys(*case.arguments, top_k=5))
 
@@ -128,6 +127,7 @@ def recorded_call(gpu, tokens, pages, top_k):
     with (
         mock.patch.object(devices, "describe", lambda _: gpu),
         mock.patch.object(batch, "launch", lambda kernel, grid, *_, **__: record.launches.append(grid)),
+        mock.patch.object(select, "launch", batch.launch),
     ):
         token = launch.recording.set(record)
         try:
@@ -140,10 +140,12 @@ def recorded_call(gpu, tokens, pages, top_k):
 @pytest.mark.parametrize(("top_k", "megabytes"), [(2048, 185), (tuning.MAX_TOP_K, 420)])
 def test_scratch_is_bounded_and_a_wider_table_costs_nothing(top_k, megabytes):
     for gpu in GPUS.values():
+        fewer = 1  # An engine measures only its largest batch.
         for tokens in (1, 9, 256, 2048, 2049, 100_000):
             scratch, launches = recorded_call(gpu, tokens, 2**11, top_k)
-            assert 0 < scratch <= megabytes * 10**6
+            assert fewer <= scratch <= megabytes * 10**6
             assert recorded_call(gpu, tokens, 2**24, top_k) == (scratch, launches)
+            fewer = scratch
 
 
 def test_no_batch_compiles_a_kernel_again(device):
@@ -165,7 +167,7 @@ def test_no_batch_compiles_a_kernel_again(device):
         first = set(variants)
         for size in (2, 3, 16):
             calls(size)
-    assert variants == first and len(first) == 10
+    assert variants == first and len(first) == 9
 
 
 @pytest.mark.gpu

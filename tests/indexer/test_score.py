@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mla_core as mla
+from mla_core.runtime.checks import FP8
 from mla_core.testing.indexer import IndexerCase, blank_cache
 from mla_core.testing.measures import relative_error, same_bits
 
@@ -53,10 +54,25 @@ def test_the_keys_of_a_page_outside_the_pool_score_nan(device):
     torch.testing.assert_close(mla.score_keys(*case.arguments), want, rtol=0, atol=0, equal_nan=True)
 
 
+def test_every_code_of_a_key_is_read_exactly(device):
+    """Subnormals and both NaNs too, at each place in a word. Two heads see a value and its negative."""
+    case, code = IndexerCase(2, [256] * 4, [1] * 4, device), torch.arange(256, device=device)
+    values = case.index_cache.flatten(1)[:, : 64 * 128].unflatten(1, (64, 128))
+    for request in range(4):
+        case.plant(request, torch.ones(256))
+        pages = case.page_table[request, code // 64]
+        values[pages, code % 64] = torch.eye(128, device=device)[request].byte() * code.byte()[:, None]
+    signs = torch.tensor([1.0, -1.0], device=device)
+    case.q, case.weights = (torch.eye(4, 128, device=device)[:, None] * signs[:, None]).to(FP8), signs.repeat(4, 1)
+    want = code.byte().view(FP8).float().expand(4, -1)
+    torch.testing.assert_close(mla.score_keys(*case.arguments)[:, :256], want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [2, 5])
 @pytest.mark.parametrize("heads", [32, 64])
-def test_a_token_has_the_same_bits_alone_as_anywhere_in_a_prompt(heads, device):
-    case = IndexerCase(heads, [70], [5], device, exact=False)
+def test_a_token_has_the_same_bits_alone_as_anywhere_in_a_prompt(heads, tokens, device):
+    case = IndexerCase(heads, [70], [tokens], device, exact=False)
     together = mla.score_keys(*case.arguments)
-    table, kv_lens = case.page_table.expand(5, -1), torch.arange(66, 71, device=device)
-    apart = mla.score_keys(case.q, case.weights, case.index_cache, table, kv_lens, torch.arange(6, device=device), 1)
-    assert same_bits(together, apart)
+    table, kv_lens = case.page_table.expand(tokens, -1), torch.arange(71 - tokens, 71, device=device)
+    starts = torch.arange(tokens + 1, device=device)
+    assert same_bits(together, mla.score_keys(case.q, case.weights, case.index_cache, table, kv_lens, starts, 1))

@@ -89,8 +89,8 @@ def test_empty_batches(requests, tokens, pages, device):
 
 
 def test_each_token_finds_its_request_among_hundreds(device):
-    query_lens = [int(request in (0, 1, 255, 256, 299)) for request in range(300)]
-    case = IndexerCase(2, [3 + request % 7 for request in range(300)], query_lens, device, page_size=16)
+    query_lens = [int(request in (0, 1, 511, 512, 599)) for request in range(600)]
+    case = IndexerCase(2, [3 + request % 7 for request in range(600)], query_lens, device, page_size=16)
     case.page_table, case.kv_lens, case.query_starts = (tensor.long() for tensor in case.arguments[3:6])
     case.verify(mla.select_keys(*case.arguments, top_k=2))
 

@@ -1,7 +1,7 @@
-"""Finds each token's request, and which of its keys go to which program.
+"""Which tokens and keys a program takes. Each program works that out for itself, which is quicker than a launch.
 
-The other kernels have a program for each token of a wave and each *part* of its keys. How many parts there are is the
-host's choice, and how long they are is decided here, from the request's length.
+A program has a few neighbouring tokens, and one *part* of their keys. How many parts there are is the host's choice,
+and how long they are follows from the request's length. Tokens of one request form a *block*, and are scored together.
 """
 
 from __future__ import annotations
@@ -12,104 +12,111 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common.numerics import in_range
-from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
-from mla_core.kernels.plan.requests import count_ordered
+
+REQUESTS = tl.constexpr(512)  # That a program looks through at a time.
 
 
 class ScoreConfig(NamedTuple):
     """All that decides a score's bits. None of it may depend on the batch."""
 
     heads: int  # The model's.
-    group: int  # Heads in one product.
+    group: int  # Heads of a token that are kept at hand.
+    tokens: int  # The most in a block: a power of two, and 1 if there are several groups.
     keys: int  # In one product.
-    tokens: int  # The most that share their loads of keys; 1 if there are several groups.
+    columns: int  # The most heads in one product, of one token or of several.
+    strip: int  # A product's columns repeat their pattern of threads after so many.
     least_part: int  # In keys; a multiple of `keys`.
     warps: int
-    stages: int
+    stages: int  # A tile waits for its page's number, so each one in flight takes two.
+    prompt_stages: int  # For the largest blocks.
     registers: int | None  # For each thread. Only NVIDIA's compiler is told.
+    resident: int  # Programs that the GPU holds at once.
 
 
-class Token(NamedTuple):
-    """A token's record in the plan. One more word, which `invalid_flag` finds, follows it."""
+class Wave(NamedTuple):
+    """What varies with the batch. Kernels take the fields one by one, since Triton specialises on all of a tuple."""
 
+    weights: tl.tensor
+    weight_stride: tl.tensor
+    page_table: tl.tensor
+    table_stride: tl.tensor
+    pages: tl.tensor  # Of the pool.
+    kv_lens: tl.tensor
+    query_starts: tl.tensor
+    requests: tl.tensor
+    tokens: tl.tensor  # Of the whole batch.
+    max_query_len: tl.tensor
+    max_length: tl.tensor
+    first: tl.tensor  # This launch has the tokens from here
+    last: tl.tensor  # to here,
+    share: tl.tensor  # and each program so many.
+
+
+class Block(NamedTuple):
+    """A token that is padding, or invalid, is a block by itself, and sees nothing."""
+
+    first: tl.tensor
+    tokens: tl.tensor
     request: tl.tensor
-    seen: tl.tensor  # It sees the positions before this, which may be negative.
+    seen: tl.tensor  # The first token sees the positions before this, which may be negative.
     span: tl.tensor  # The keys of one part.
-    block: tl.tensor  # How many tokens its programs score, from itself on: none, if an earlier token's do.
-
-
-FIELDS = tl.constexpr(len(Token._fields))
-RECORD = tl.constexpr(FIELDS.value + 1)
-
-
-@triton.jit(
-    do_not_specialize=[
-        "kv_lens", "query_starts", "requests", "tokens", "max_query_len", "max_length", "first", "rows", "parts"
-    ]
-)  # fmt: skip
-def plan_tokens(
-    plan: tl.tensor,
-    kv_lens: tl.tensor,
-    query_starts: tl.tensor,
-    requests: tl.tensor,
-    tokens: tl.tensor,
-    max_query_len: tl.tensor,
-    max_length: tl.tensor,
-    first: tl.tensor,
-    rows: tl.tensor,
-    parts: tl.tensor,
-    config: ScoreConfig,
-    ROWS: tl.constexpr,
-) -> None:
-    """Plans the wave of `rows` tokens from `first`. A token that is padding, or invalid, sees nothing."""
-    await_previous_kernel()
-    admit_next_kernel()
-
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token, ordered = first + row, count_ordered(query_starts, requests, tokens)
-    request = _last_at_most(query_starts, ordered + 1, token)
-    begin = tl.load(query_starts + request).to(tl.int32)
-    belongs = (request < ordered) & (begin <= token)
-    end = tl.load(query_starts + request + 1, belongs, 0).to(tl.int32)
-    length = tl.load(kv_lens + request, belongs, 0)
-    valid = belongs & in_range(length, max_length + 1) & (end - begin <= max_query_len)
-    invalid = tl.where(belongs, ~valid, (request == ordered) & (ordered < requests))
-    length = tl.where(valid, length, 0).to(tl.int32)
-
-    span = tl.maximum(tl.cdiv(tl.cdiv(length, parts), config.keys) * config.keys, config.least_part)
-    leads = valid & ((token - tl.maximum(begin, first)) % config.tokens == 0)
-    block = tl.where(leads, tl.minimum(tl.minimum(end, first + rows) - token, config.tokens), 0)
-    record = Token(request, tl.where(valid, length - (end - 1 - token), 0), span, block)
-    for field in tl.static_range(FIELDS):
-        tl.store(plan + row * RECORD + field, record[field], row < rows)
-    tl.store(invalid_flag(plan, row), invalid.to(tl.int32), row < rows)
+    invalid: tl.tensor
 
 
 @triton.jit
-def read_token(plan: tl.tensor, row: tl.tensor) -> Token:
-    record = plan + row * RECORD
-    return Token(tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3))
+def own_tokens(wave: Wave) -> tuple[tl.tensor, tl.tensor]:
+    """Where this program's tokens begin and end."""
+    first = wave.first + tl.program_id(0) * wave.share
+    return first, tl.minimum(first + wave.share, wave.last)
 
 
 @triton.jit
-def invalid_flag(plan: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Points to whether the token has no answer. A kernel that sets this does not read it."""
-    return plan + row * RECORD + FIELDS
+def find_block(wave: Wave, token: tl.tensor, last: tl.tensor, config: ScoreConfig, EARLY: tl.constexpr) -> Block:
+    """The block that begins with `token`, and ends by `last`."""
+    request = _find_request(wave, token, EARLY)
+    exists = request < wave.requests
+    begin, end, is_sound = _offsets(wave, request, EARLY)
+    length = load_integers(wave.kv_lens + request, exists, EARLY)
+    belongs = exists & (~is_sound | (begin <= token))
+    valid = belongs & is_sound & in_range(length, wave.max_length + 1) & (end - begin <= wave.max_query_len)
+    length, end = tl.where(valid, length, 0).to(tl.int32), tl.where(valid, end, token + 1).to(tl.int32)
+    span = tl.maximum(tl.cdiv(tl.cdiv(length, tl.num_programs(1)), config.keys) * config.keys, config.least_part)
+    return Block(token, tl.minimum(end, last) - token, request, length - (end - 1 - token), span, belongs & ~valid)
 
 
 @triton.jit
-def part_of(token: Token, part: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where the keys of `part` begin, and where those end that some of `tokens` tokens from this one see."""
-    begin = part * token.span
-    return begin, tl.where(tokens > 0, tl.minimum(begin + token.span, token.seen + tokens - 1), 0)
+def own_keys(seen: tl.tensor, span: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where this program's part of the first `seen` keys begins and ends."""
+    begin = tl.program_id(1) * span
+    return begin, tl.minimum(begin + span, seen)
 
 
 @triton.jit
-def _last_at_most(values: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    """For each bound, the index of the last of `count` ascending values that does not exceed it, or else 0."""
-    index = tl.zeros_like(bound)
-    while count > 1:
-        half = count // 2
-        index = tl.where(tl.load(values + index + half) <= bound, index + half, index)
-        count = count - half
-    return index
+def pages_of(wave: Wave, block: Block) -> tl.tensor:
+    return wave.page_table + block.request.to(tl.int64) * wave.table_stride
+
+
+@triton.jit
+def load_integers(pointer: tl.tensor, live: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    """Before the wait for the previous kernel, a load must leave nothing in L1 that a later one could find there."""
+    return tl.load(pointer, live, 0, cache_modifier=".cg" if EARLY else "")
+
+
+@triton.jit
+def _find_request(wave: Wave, token: tl.tensor, EARLY: tl.constexpr) -> tl.tensor:
+    """The first request that ends after `token`, or whose offsets are unsound. If there is none, their count."""
+    found, start = wave.requests, 0
+    while start < found:
+        request = start + tl.arange(0, REQUESTS)
+        _, end, is_sound = _offsets(wave, request, EARLY)
+        found = tl.min(tl.where((request < wave.requests) & (~is_sound | (token < end)), request, wave.requests))
+        start += REQUESTS
+    return found
+
+
+@triton.jit
+def _offsets(wave: Wave, request: tl.tensor, EARLY: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where a request's tokens begin and end, and whether those are in order and within the batch."""
+    begin = load_integers(wave.query_starts + request, request < wave.requests, EARLY)
+    end = load_integers(wave.query_starts + request + 1, request < wave.requests, EARLY)
+    return begin, end, (begin >= 0) & (begin <= end) & (end <= wave.tokens)
