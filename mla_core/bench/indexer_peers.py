@@ -24,7 +24,7 @@ SCORE_BYTES = 512 << 20  # vLLM scores a prompt in chunks of this size.
 
 def load_deep_gemm(peers: Peers, device: torch.device) -> Any | None:
     """The copy that comes with vLLM, or None, with a note. It compiles its kernels with nvcc."""
-    folder = peers._find("third_party/deep_gemm")
+    folder = peers.find("third_party/deep_gemm")
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
         reason = "it needs a Hopper GPU"
     elif folder is None:

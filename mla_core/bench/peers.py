@@ -36,14 +36,14 @@ class Peers:
         self._gpu = devices.describe(device)
         self._ops: dict[str, Any] = {}
         self._root = _installed() if path is None else _open(path)
-        if path is not None and not any(self._find(library.file) for library in LIBRARIES.values()):
+        if path is not None and not any(self.find(library.file) for library in LIBRARIES.values()):
             files = ", ".join(library.file for library in LIBRARIES.values())
             raise ValueError(f"peers is {path}, which holds none of vLLM's libraries; it must hold one of {files}")
 
     @property
     def version(self) -> str | None:
         """Of the vLLM that built them, where it says."""
-        file = self._find("_version.py")
+        file = self.find("_version.py")
         match = file and re.search(r"^__version__ = .*?['\"](.+?)['\"]", file.read_text(), re.MULTILINE)
         return match[1] if match else None
 
@@ -61,7 +61,7 @@ class Peers:
             self.notes.append(text)
 
     def _load(self, library: Library) -> Any | None:
-        file, device = self._find(library.file), self._gpu
+        file, device = self.find(library.file), self._gpu
         if library.needs_hopper and device.arch != "sm90":
             reason = "it needs a Hopper GPU"
         elif not device.is_nvidia:
@@ -77,7 +77,8 @@ class Peers:
         self.leave_out(library.title, reason)
         return None
 
-    def _find(self, name: str) -> Path | zipfile.Path | None:
+    def find(self, name: str) -> Path | zipfile.Path | None:
+        """A file or folder of vLLM's, by its path in the package."""
         candidates = (self._root / (folder + name) for folder in _FOLDERS) if self._root else ()
         return next((file for file in candidates if file.exists()), None)
 

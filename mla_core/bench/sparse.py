@@ -1,7 +1,6 @@
 """The sparse suite: each query token attends to 2048 of its request's keys."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,12 +11,12 @@ import mla_core as mla
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND, bind
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import SCALE, Batch, Case, Shape, parse_traffic, stored_as
+from mla_core.bench.workloads import SCALE, Batch, Case, Shape, Traffic, parse_traffic, stored_as
 from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 
 TOP_K = 2048
-HEADS, PREFILL_TOKENS = (8, 16, 64, 128), 4096
+SHAPES = [Shape(heads, query_len) for heads in (8, 16, 64, 128) for query_len in (1, 4096)]
 PEER_HEADS, NARROW_HEADS = 64, (8, 16, 32)  # FlashMLA takes multiples of the one, and in bf16 the others too.
 TIMED_TOKENS = 8192  # Over all the layers of a replay; more would only lengthen the run.
 
@@ -50,12 +49,21 @@ class SparseBatch(Batch):
 
 
 def cells(options: Options) -> Iterator[Cell]:
-    shapes = options.shapes or [Shape(heads, query_len) for heads in HEADS for query_len in (1, PREFILL_TOKENS)]
-    for dtype, shape in itertools.product(options.dtypes or (torch.bfloat16, FP8), shapes):
+    for dtype in options.dtypes or (torch.bfloat16, FP8):
         spec = mla.CacheSpec(dtype=dtype, format="fp8_ds_mla" if dtype == FP8 else "uniform")
-        usual = ("8x32k-even", "64x16k-even") if shape.query_len == 1 else ("1x32k",)
-        for traffic in options.traffic or map(parse_traffic, usual):
+        for shape, traffic in workloads(options):
             yield _cell(Case(shape, traffic, spec, spec.query_dtype), options)
+
+
+def workloads(options: Options) -> Iterator[tuple[Shape, Traffic]]:
+    for shape in options.shapes or SHAPES:
+        usual = ("8x32k-even", "64x16k-even") if shape.query_len == 1 else ("1x32k",)
+        yield from ((shape, traffic) for traffic in options.traffic or map(parse_traffic, usual))
+
+
+def by_heads(shape: Shape) -> str:
+    """Tables part where FlashMLA stops padding."""
+    return f"under {PEER_HEADS} heads" if shape.heads < PEER_HEADS else f"{PEER_HEADS} heads or more"
 
 
 def flashmla_prefill(ops: Any, q: torch.Tensor, cache: mla.KVCache, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -146,9 +154,7 @@ def _cell(case: Case, options: Options) -> Cell:
         batch = SparseBatch(case, options.device, options.pool_tokens)
         return [*fa3_peers(batch, options.peers), *flashmla_peers(batch, options.peers), ours(batch)]
 
-    table = f"{stored_as(case.spec)} cache, " + (
-        f"under {PEER_HEADS} heads" if case.shape.heads < PEER_HEADS else f"{PEER_HEADS} heads or more"
-    )
+    table = f"{stored_as(case.spec)} cache, {by_heads(case.shape)}"
     return Cell(table, {"shape": str(case.shape), "traffic": case.traffic.name}, prepare, flops=flops(case, TOP_K))
 
 

@@ -13,7 +13,7 @@ import torch
 
 from mla_core import CacheSpec, KVCache
 from mla_core.formats import layouts
-from mla_core.reference.cache import encode
+from mla_core.reference.cache import encode, read
 from mla_core.runtime import checks
 
 SCALE = 192**-0.5
@@ -232,21 +232,12 @@ class Batch:
 
     def error(self, out: torch.Tensor) -> float:
         """The relative error of layer 0's `out` in its worst request, so that no request hides behind the others."""
-        want = self.answer.flatten(1)
-        return ((out.reshape(want.shape) - want).norm(dim=1) / want.norm(dim=1)).max().item()
+        return worst_error(out, self.answer)
 
     @functools.cached_property
     def answer(self) -> torch.Tensor:
-        """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`.
-
-        The reference gives the same, but gathers value by value; a grid of a hundred cells wants whole pages.
-        """
+        """Attention in float32 on the stored values, `[requests, query_len, heads, latent]`."""
         spec, query_len = self.case.spec, self.case.shape.query_len
-        pages = self.caches[0].storage.flatten(1).view(torch.uint8)  # Not every torch can index FP8.
-        token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.width))
-        rows = torch.cat(
-            [layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments if part.width], 1
-        )
         new = torch.arange(query_len, device=self.device)
         unseen = new > new.repeat(len(self.kv_lens))[:, None]
         if self.tree_mask is not None:
@@ -254,12 +245,30 @@ class Batch:
         queries, masks = (self.q.float() * SCALE).split(query_len), unseen[:, None].split(query_len)
         answers = []
         for q, mask, ids, length in zip(queries, masks, self._pages_of, self.case.traffic.lengths, strict=True):
-            keys = pages.index_select(0, ids).view(spec.dtype).float()
-            keys = (keys if spec.layout == "plain" else keys[:, rows]).view(-1, spec.width)[:length]
+            keys = self._keys(ids)[:length]
             scores = q @ keys.T
             scores[..., -query_len:].masked_fill_(mask, -torch.inf)
             answers.append(scores.softmax(-1) @ keys[:, : spec.latent_dim])
         return torch.stack(answers)
+
+    def _keys(self, ids: torch.Tensor) -> torch.Tensor:
+        """Layer 0's. The reference gathers value by value, and a grid of a hundred cells wants whole pages."""
+        cache, spec = self.caches[0], self.case.spec
+        token, column = (torch.arange(size, device=self.device) for size in (spec.page_size, spec.width))
+        if spec.is_packed:
+            return torch.cat(read(cache, (ids[:, None] * spec.page_size + token).flatten()), 1)
+        # Not every torch can index FP8.
+        keys = cache.storage.flatten(1).view(torch.uint8).index_select(0, ids).view(spec.dtype).float()
+        if spec.layout != "plain":
+            rows = [layouts.offset(part, token[:, None], column[: part.width]) for part in spec.segments if part.width]
+            keys = keys[:, torch.cat(rows, 1)]
+        return keys.view(-1, spec.width)
+
+
+def worst_error(out: torch.Tensor, answer: torch.Tensor) -> float:
+    """The largest relative error along the answer's first axis."""
+    want = answer.flatten(1)
+    return ((out.reshape(want.shape) - want).norm(dim=1) / want.norm(dim=1)).max().item()
 
 
 def _trees(requests: int, nodes: int) -> torch.Tensor:

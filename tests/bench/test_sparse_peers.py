@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mla_core as mla
-from mla_core.bench import runner, sparse, timer
+from mla_core.bench import deepseek_v4, formats, runner, sparse, timer
 from mla_core.bench.cells import Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import SCALE, Case, Shape, parse_traffic
@@ -38,6 +38,29 @@ def test_a_small_cell_of_each_format(device, monkeypatch):
     rows = [runner.measure(cell, device) for cell in sparse.cells(options)]
     assert [row.table for row in rows] == ["bf16 cache, under 64 heads", "fp8_ds_mla cache, under 64 heads"]
     assert all(0 < row.timings[-1].error <= 0.004 for row in rows)
+
+
+def test_a_small_cell_of_the_suites_that_compare_formats(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setenv("MLA_KERNELS", "torch")
+        monkeypatch.setattr(timer, "ROUNDS", 1)
+    monkeypatch.setattr(deepseek_v4, "LAYERS", {"short": deepseek_v4.Layer(ratio=4, top_k=64, context=300)})
+    options = Options(device, Peers(device), [Shape(2, 1)], [parse_traffic("1x70")], pool_tokens=128)
+    prefill = options._replace(shapes=[Shape(2, 130)])
+    cells = [*formats.portable(options), *formats.four_bit(options), next(deepseek_v4.cells(options))]
+    rows = [runner.measure(cell, device) for cell in (*cells, *deepseek_v4.cells(prefill))]
+    assert [row.timings[-1].name for row in rows] == ["fp8_ds_mla", "nvfp4_ds_mla", "mla-core", "mla-core"]
+    assert all(0 < row.timings[-1].error <= 0.004 for row in rows)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("heads", "requests"), [(8, 3), (64, 40), (128, 3)])
+@pytest.mark.parametrize("layer", [deepseek_v4.Layer(4, 512, 4000), deepseek_v4.Layer(128, 64, 1 << 13)], ids=str)
+def test_deepseek_v4s_attention_agrees_with_flashmla(layer, heads, requests, kernels, device):
+    """Both read the same 584-byte pages, of 64 tokens and of 2."""
+    batch = deepseek_v4.Batch(layer, Shape(heads, 2), requests, device)
+    out, want = deepseek_v4.ours(batch).launch(0), deepseek_v4.flashmla(batch, peer("flashmla", device)).launch(0)
+    assert max(map(relative_error, out, want.float())) < 0.004 * 2**0.5
 
 
 @pytest.mark.hopper
