@@ -15,18 +15,19 @@ from mla_core.absorbed.planner import Planner
 from mla_core.cache.kv_cache import KVCache
 from mla_core.kernels.combine.invariant import combine_invariant
 from mla_core.kernels.common.operands import Output, Query
-from mla_core.kernels.common.pieces import Batch
+from mla_core.kernels.common.pieces import RECORD, Batch
 from mla_core.kernels.common.rows import is_regular, rows_of
-from mla_core.kernels.plan.requests import Requests
+from mla_core.kernels.plan.lists import Lists, list_records
 from mla_core.reference.projection import per_head
 from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FLOATS, FP8, Scale
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, warn
 from mla_core.tuning import decode as tuning
-from mla_core.tuning.projection import merge_config
+from mla_core.tuning.projection import merging
 
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+NO_LISTS = Lists()
 
 
 def parts_of(q: Queries) -> tuple[torch.Tensor, ...]:
@@ -120,21 +121,21 @@ def run_kernels(
     out: torch.Tensor | None,
     workspace: torch.Tensor | None,
     return_lse: bool,
-    unplanned: Requests | None = None,
+    lists: Lists = NO_LISTS,
     w_uv: torch.Tensor | None = None,
 ) -> Result:
-    """Attends by `batch.plan`, or by a plan for `unplanned` that it makes first. It allocates after its last check."""
+    """Attends by `batch.plan`, or to `lists`, for which the kernel plans. It allocates after its last check."""
     device, (tokens, heads, _), value_width = cache.device, query.latent.base.shape, cache.spec.value_width
     latents = out if w_uv is None else None  # Where attention leaves its result.
     given = [query.latent, query.rope, *([] if latents is None else [rows_of(latents)])]
     regular = cache.is_regular and is_regular(*given)
-    family = _choose_family(shape._replace(regular=regular), planner)
+    family = _choose_family(shape._replace(regular=regular), planner, batch.mode.whole)
     config = family.config(shape, planner.config, planner.gpu)
     size = scratch_bytes(planner.partial_rows, value_width, config.partial_dtype)
     if workspace is not None and workspace.nbytes < size:
         raise ValueError(f"workspace has {workspace.nbytes} bytes; this call needs {size} (see workspace_bytes)")
 
-    plan_size = 0 if unplanned is None else 4 * math.prod(planner.plan_shape)
+    plan_size = 4 * RECORD.value * list_records(planner.config, heads, tokens) if batch.mode.sparse else 0
     scratch = _as_bytes(allocate((size + plan_size,), torch.uint8, device) if workspace is None else workspace)
     dtype = _result_dtype(shape.query_dtype) if w_uv is None else w_uv.dtype
     if latents is None:
@@ -148,19 +149,20 @@ def run_kernels(
     if planner.batch_invariant:
         for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
             of_wave = batch._replace(plan=batch.plan[wave])
-            family.attend(of_wave, query, cache, output, config)
+            family.attend(of_wave, lists, query, cache, output, config)
             _combine_wave(of_wave, cache, output, planner, first, min(tokens - first, planner.wave_tokens))
     elif tokens:
-        if unplanned is not None:  # Its plan goes behind the partials, and so is as safe as they are in any stream.
+        if batch.mode.sparse:  # Its plan goes behind the partials, and so is as safe as they are in any stream.
             fits = len(scratch) >= size + plan_size
             room = scratch[size : size + plan_size] if fits else allocate((plan_size,), torch.uint8, device)
             batch = batch._replace(plan=room.view(torch.int32))
-            planner.deal(batch.plan, unplanned, batch.mode, batch.page_table)
-        family.attend(batch, query, cache, output, config)
-        if planner.splits and w_uv is not None and (tiles := merge_config(tokens, w_uv.shape, planner.gpu)):
-            projection.project_partials(batch, cache, output, w_uv, out, config, tiles)
-            return out if lse is None else (out, lse)
-        if planner.splits:
+        family.attend(batch, lists, query, cache, output, config)
+        if not batch.mode.whole and w_uv is not None:
+            requests, hopper = math.ceil(tokens * heads / max(shape.request_rows, heads)), family.arch == "sm90"
+            if tiles := merging(tokens, requests, w_uv.shape, planner.gpu, hopper):
+                projection.merge_and_project(batch, cache, output, w_uv, out, config, tiles, hopper)
+                return out if lse is None else (out, lse)
+        if not batch.mode.whole:
             family.combine(batch, cache, output, config)
     if w_uv is not None:
         projection.project(latents, w_uv, out)
@@ -180,14 +182,14 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _choose_family(shape: tuning.Shape, planner: Planner) -> families.Family:
+def _choose_family(shape: tuning.Shape, planner: Planner, whole: bool) -> families.Family:
     """Warns where strides or alignment cost a faster family. `choose_decode` reports every other obstacle."""
     family, obstacles = families.choose(shape, planner.gpu, planner.kernels)
     if not shape.regular:
         usual, passed = families.choose(shape._replace(regular=True), planner.gpu, planner.kernels)
         if usual is not family:
             # Whether strides count depends on the batch, and the kernels' bits differ.
-            if shape.batch_invariant or not planner.splits:
+            if shape.batch_invariant or whole:
                 raise ValueError(f"with batch_invariant=True, {obstacles[len(passed)]}")
             warn(f"attention runs the slower {family.name} kernel: {obstacles[len(passed)]}")
     return family

@@ -11,6 +11,7 @@ from mla_core.kernels.common.pieces import Batch
 from mla_core.kernels.decode.hopper import launch as hopper
 from mla_core.kernels.decode.portable import portable_decode
 from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.plan.lists import Lists
 from mla_core.runtime import devices
 from mla_core.runtime.devices import Device
 from mla_core.runtime.launch import constants, launch
@@ -27,6 +28,9 @@ class Family(Protocol):
     def obstacle(self, shape: Shape) -> str | None:
         """Why it cannot take this shape, if it cannot."""
 
+    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
+        """Whether its attention kernel takes a sparse call's sinks, and lists in a second cache as well."""
+
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
         """How many workers share a step, and how large their pieces are."""
 
@@ -36,8 +40,10 @@ class Family(Protocol):
     def describe(self, config: DecodeConfig) -> str:
         """The config in words, for a start-up log."""
 
-    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
-        """Launches a program for each worker."""
+    def attend(
+        self, batch: Batch, lists: Lists, query: Query, cache: KVCache, out: Output, config: DecodeConfig
+    ) -> None:
+        """Launches a program for each worker. For `lists`, each first writes its part of `batch.plan`."""
 
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         """Launches the merge of a balanced plan's partials."""
@@ -51,6 +57,9 @@ class Hopper(Family):
     def obstacle(self, shape: Shape) -> str | None:
         return tuning.hopper_obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
 
+    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
+        return tuning.hopper_joins(spec, other)
+
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
         return tuning.hopper_plan(spec, gpu)
 
@@ -59,15 +68,20 @@ class Hopper(Family):
 
     def describe(self, config: DecodeConfig) -> str:
         attend = config.attend
-        loader = f"TMA in boxes of {attend.box} tokens" if attend.box else "cp.async gather"
+        gather = "keys dequantised to bfloat16" if attend.ahead else "cp.async gather"
+        loader = f"TMA in boxes of {attend.box} tokens" if attend.box else gather
         widen = ", keys widened to float16" if attend.widen else ""
         return f"{_rows(attend)}, {attend.stages} stages, {loader}{widen}"
 
-    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+    def attend(
+        self, batch: Batch, lists: Lists, query: Query, cache: KVCache, out: Output, config: DecodeConfig
+    ) -> None:
         segments, box = cache.spec.segments, config.attend.box
         parts = (segments.latent, segments.rope)
         maps = [hopper.describe(cache.storage, part, box) if box and part.width else None for part in parts]
-        hopper.attend(config.workers, batch, query, cache.pool, out, config.attend, maps)
+        hopper.attend(
+            config.workers, batch, lists, _planning(batch, config), query, cache.pool, out, config.attend, maps
+        )
 
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         hopper.combine((config.workers, config.programs), batch, cache.pool, out, config.combine)
@@ -81,6 +95,9 @@ class Portable(Family):
     def obstacle(self, shape: Shape) -> str | None:
         return None
 
+    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
+        return False
+
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
         return tuning.portable_plan(spec, gpu)
 
@@ -90,9 +107,12 @@ class Portable(Family):
     def describe(self, config: DecodeConfig) -> str:
         return f"{_rows(config.attend)} by {config.attend.keys} keys"
 
-    def attend(self, batch: Batch, query: Query, cache: KVCache, out: Output, config: DecodeConfig) -> None:
+    def attend(
+        self, batch: Batch, lists: Lists, query: Query, cache: KVCache, out: Output, config: DecodeConfig
+    ) -> None:
         attend = config.attend
-        arguments = (*batch[:-1], constants(batch.mode), query, cache.pool, out, constants(attend))
+        step = (*batch[:-1], constants(batch.mode), lists.lengths, lists.width, _planning(batch, config))
+        arguments = (*step, query, cache.pool, out, constants(attend))
         options = {"num_warps": attend.warps, "num_stages": attend.stages, **devices.describe(cache.device).overlap}
         options |= {"maxnreg": attend.registers} if attend.registers else {}
         launch(portable_decode, (config.workers,), cache.device, *arguments, **options)
@@ -102,6 +122,10 @@ class Portable(Family):
         options = {"num_warps": config.combine.warps, **devices.describe(cache.device).overlap}
         grid = (config.workers, config.programs)
         launch(portable_combine, grid, cache.device, *arguments, batch.mode.sharing, **options)
+
+
+def _planning(batch: Batch, config: DecodeConfig) -> PlanConfig | None:
+    return constants(config.plan) if batch.mode.sparse else None
 
 
 def _rows(attend: Any) -> str:

@@ -10,7 +10,6 @@ from mla_core.kernels.plan.balanced import PlanConfig, line_records, plan_balanc
 from mla_core.kernels.plan.invariant import MAX_SPLITS, Waves, plan_invariant, splits_within
 from mla_core.kernels.plan.requests import Requests
 from mla_core.kernels.plan.sharing import Room
-from mla_core.kernels.plan.whole import plan_whole
 from mla_core.runtime import checks, devices
 from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import decode as tuning
@@ -24,8 +23,6 @@ class Planner:
 
     It keeps the value of `MLA_KERNELS` that it was made under, since the family decides the workers.
     """
-
-    splits = True  # Whether a block may be in several pieces.
 
     def __init__(
         self,
@@ -72,21 +69,7 @@ class Planner:
         elif mode.sharing:
             sharing.deal(plan, self.groups, Room(*self.room), config, requests, mode, page_table, self.spec.page_size)
         else:
-            overlap = self.gpu.overlap if requests.query_starts is None else {}
-            launch(plan_balanced, (config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS, **overlap)
-
-
-class WholeLists(Planner):
-    """Deals a sparse call's lists without splitting any, which makes it batch-invariant."""
-
-    splits = False
-
-    def deal(self, plan: torch.Tensor, requests: Requests, mode: Mode, page_table: torch.Tensor) -> None:
-        lists = (requests.kv_lens, requests.size, requests.heads, requests.max_length)
-        arguments = (*lists, constants(mode), plan, constants(self.config))
-        launch(
-            plan_whole, (self.config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS, **self.gpu.overlap
-        )
+            launch(plan_balanced, (config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS)
 
 
 def partial_rows(config: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool, share_prefixes: bool) -> int:

@@ -10,13 +10,15 @@ from typing import Literal, overload
 
 import torch
 
-from mla_core.absorbed import bind
+from mla_core import settings
+from mla_core.absorbed import bind, families
 from mla_core.absorbed.bind import Queries, Result
-from mla_core.absorbed.planner import Planner, WholeLists, most_tokens
+from mla_core.absorbed.planner import Planner, most_tokens
 from mla_core.cache.kv_cache import KVCache
 from mla_core.kernels.common.operands import Query
 from mla_core.kernels.common.pieces import Batch, Mode
-from mla_core.kernels.plan.requests import ALL, Requests
+from mla_core.kernels.common.rows import is_regular, rows_of
+from mla_core.kernels.plan.lists import Lists as KernelLists
 from mla_core.merge import merge_pair
 from mla_core.reference import decode as reference
 from mla_core.runtime import checks, devices
@@ -27,6 +29,7 @@ from mla_core.runtime.launch import allocate
 from mla_core.tuning import decode as tuning
 
 MAX_SLOTS = (1 << 31) - 1
+MAX_ENTRIES = 1 << 36  # With 256 more for each list, this keeps the plan's line within 30 bits.
 
 Lists = tuple[KVCache, torch.Tensor, torch.Tensor | None]
 """A cache, each token's slots in it, and how many of those count."""
@@ -104,6 +107,9 @@ def sparse_attention(
     _check_lists(own, tokens, "the cache", "indices", "lengths")
     if extra is not None:
         _check_extra(extra, cache, first)
+    width = indices.shape[1] + (0 if extra is None else extra[1].shape[1])
+    checks.integer("the width of a token's lists", width, 0, MAX_LENGTH)
+    checks.integer("the lists' entries for each 64 heads", tokens * -(-heads // 64) * (width + 256), 0, MAX_ENTRIES)
     if sinks is not None:
         checks.tensor("sinks", sinks, (heads,), (torch.float32,), device)
 
@@ -112,11 +118,11 @@ def sparse_attention(
         formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, **options)  # type: ignore[arg-type]
         return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
     over = partial(_attend, query, first.dtype, workspace, batch_invariant)
+    if (extra is None and sinks is None) or _joins(query, first.dtype, own, extra, out if w_uv is None else None):
+        return over(own, out, return_lse, sinks, extra, w_uv)
 
     def attend(out: torch.Tensor | None) -> Result:
-        if extra is None and sinks is None:
-            return over(own, out, return_lse)
-        # Each cache may need another kernel. A sink joins in the merge, and so only once.
+        """Each cache gets a kernel of its own. A sink joins in the merge, and so only once."""
         out = bind.empty_result(q, cache) if out is None else out
         other = None if extra is None else over(extra, allocate(out.shape, out.dtype, device), True)
         merged = merge_pair(over(own, out, True), other, out, sinks)  # type: ignore[arg-type]
@@ -130,16 +136,33 @@ def _attend(
     query_dtype: torch.dtype,
     workspace: torch.Tensor | None,
     batch_invariant: bool,
-    lists: Lists,
+    own: Lists,
     out: torch.Tensor | None,
     return_lse: bool,
+    sinks: torch.Tensor | None = None,
+    extra: Lists | None = None,
+    w_uv: torch.Tensor | None = None,
 ) -> Result:
-    (cache, indices, lengths), (tokens, heads, _) = lists, query.latent.base.shape
+    (cache, indices, lengths), (tokens, heads, _) = own, query.latent.base.shape
     shape = tuning.Shape(cache.spec, heads, query_dtype, sparse=True)
-    planner = (WholeLists if batch_invariant else Planner)(cache.spec, heads, tokens, tokens, cache.device)
-    batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, cache.capacity, Mode(sparse=True))
-    requests = Requests(lengths, None, tokens, heads, tokens, 1, indices.shape[1], ALL.value, 0, tokens)
-    return bind.run_kernels(shape, query, cache, planner, batch, out, workspace, return_lse, unplanned=requests)
+    planner = Planner(cache.spec, heads, tokens, tokens, cache.device)
+    mode = Mode(sparse=True, extra=extra is not None, whole=batch_invariant)
+    batch = Batch(None, indices, indices.stride(0), heads, tokens * heads, None, cache.capacity, mode)
+    lists = KernelLists(lengths, indices.shape[1], sinks=sinks)
+    if extra is not None:
+        other, slots, counts = extra
+        more = (counts, slots.shape[1], slots, slots.stride(0), other.capacity)
+        lists = KernelLists(lengths, indices.shape[1], *more, sinks, other.pool)
+    return bind.run_kernels(shape, query, cache, planner, batch, out, workspace, return_lse, lists, w_uv)
+
+
+def _joins(query: Query, query_dtype: torch.dtype, own: Lists, extra: Lists | None, out: torch.Tensor | None) -> bool:
+    """Whether one attention kernel takes the sinks and both caches."""
+    cache, other = own[0], (extra or own)[0]
+    regular = is_regular(query.latent, query.rope, *([] if out is None else [rows_of(out)]))
+    regular &= cache.is_regular and other.is_regular
+    shape = tuning.Shape(cache.spec, query.latent.base.shape[1], query_dtype, sparse=True, regular=regular)
+    return families.choose(shape, devices.describe(cache.device), settings.kernels())[0].joins(cache.spec, other.spec)
 
 
 def _check_lists(lists: Lists, tokens: int, *names: str) -> None:

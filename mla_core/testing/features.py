@@ -95,6 +95,7 @@ FEATURES: dict[str, list[partial[None]]] = {
     "sparse-options": [
         partial(trials.sparse_options, spec=PLAIN, other=PACKED, rows=16),
         partial(trials.sparse_options, spec=OTHER_TOKENS["528"], other=OTHER_TOKENS["288"], query_dtype=BF16, rows=16),
+        partial(trials.sparse_options, spec=OTHER_TOKENS["584"], other=OTHER_TOKENS["584"], query_dtype=BF16),
         partial(trials.sparse_options, spec=QUANTISED, other=CacheSpec(2), query_dtype=BF16),
     ],
     "shared-prefixes": [

@@ -13,7 +13,7 @@ OTHER_TOKENS = {
     "528": CacheSpec(rope_dim=0, dtype=FP8, format="fp8_ds_mla_v41"),
     "288": CacheSpec(rope_dim=0, dtype=FP8, format="nvfp4_ds_mla_v41"),
 }
-"""The packed tokens other than DeepSeek-V3.2's, by their bytes. The Hopper kernel reads only the first."""
+"""The packed tokens other than DeepSeek-V3.2's, by their bytes."""
 
 
 def junk_cache(spec: CacheSpec, slots: int, device: torch.device, scale: Scale = 0.75) -> KVCache:

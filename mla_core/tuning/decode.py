@@ -25,7 +25,9 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "fp8 gather": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
     "odd pages": {"value_registers": 192, "loader_registers": 32, "lanes": 4},
     "narrow": {"value_registers": 144, "loader_registers": 88, "lanes": 8},
-    "packed 64": {"value_registers": 192, "loader_registers": 32, "lanes": 8},
+    "dequantised 64": {"value_registers": 160, "loader_registers": 112, "ahead": 5},
+    "dequantised 32": {"value_registers": 112, "loader_registers": 88, "ahead": 9, "loaders": 2},
+    "dequantised 16": {"value_registers": 72, "loader_registers": 128, "ahead": 9, "loaders": 2},
     "packed 32": {"value_registers": 160, "loader_registers": 72, "lanes": 8},
     "packed 16": {"value_registers": 136, "loader_registers": 72, "lanes": 8},
 }
@@ -35,7 +37,7 @@ START_COST = 2
 # A plan's `group_cost` and `row_cost`. Hopper's are fitted to `mla-core bench sharing-cost`. With `mma.sync`, 64 rows
 # take twice as long as 16. The interpreter's let short prefixes be shared.
 SHARING_COSTS = {"16-bit": (1.15, 0.28), "fp8": (1.3, 0.28), "portable": (2.0, 0.28), "interpreter": (1.1, 0.0)}
-PLAN_WARPS = 4  # A sparse call waits for its plan, which one warp takes a microsecond longer to make.
+PLAN_WARPS = 4
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
 
 
@@ -54,11 +56,15 @@ class Shape(NamedTuple):
 class DecodeConfig(NamedTuple):
     """What a family's two kernels are launched with."""
 
-    workers: int
+    plan: PlanConfig
     attend: Any  # The family's own.
     combine: CombineConfig
     programs: int  # Of the merge, for each worker.
     partial_dtype: torch.dtype  # Also that of the probabilities and the values in their product.
+
+    @property
+    def workers(self) -> int:
+        return self.plan.workers
 
 
 def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
@@ -74,6 +80,11 @@ def hopper_obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     return None
 
 
+def hopper_joins(spec: CacheSpec, other: CacheSpec) -> bool:
+    """The loader can turn either's tokens into bfloat16, with nothing left over for the scorer."""
+    return _scales_keys(spec) and _scales_keys(other)
+
+
 def hopper_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     return PlanConfig(device.processors, 64, START_COST, *SHARING_COSTS["fp8" if spec.is_fp8 else "16-bit"])
 
@@ -83,6 +94,8 @@ def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     most, keys = 64, 64
     if _scales_keys(spec):  # Each block does that anew, so rows are worth more. With `mma.sync`, 64 would spill.
         most, keys = 64 if device.arch in ASYNC_COPIES else 32, 32
+    elif spec.is_fp8 and device.is_nvidia:  # Each block widens the keys anew.
+        keys = 32
     fitting = (rows for rows in BLOCK_ROWS if rows <= most and _fits(spec, spec.dtype, rows, keys, device))
     sharing = SHARING_COSTS["interpreter" if device.arch == "cpu" else "portable"]
     return PlanConfig(device.processors, max(fitting, default=16), START_COST, *sharing)
@@ -118,7 +131,7 @@ def portable_config(shape: Shape, plan: PlanConfig, device: Device) -> DecodeCon
     spec, query_dtype = shape.spec, shape.query_dtype
     widened = spec.codec.query_dtype or torch.float16
     dtype = next((dtype for dtype in (query_dtype, spec.dtype) if dtype != FP8), widened)
-    return _with_combine(_portable(spec, *_rows(shape, plan), query_dtype, device), dtype, shape, plan)
+    return _with_combine(_portable(shape, *_rows(shape, plan), device), dtype, shape, plan)
 
 
 def _rows(shape: Shape, plan: PlanConfig) -> tuple[int, int]:
@@ -145,7 +158,7 @@ def _with_combine(attend: Any, partial_dtype: torch.dtype, shape: Shape, plan: P
     warps, registers = (1, 128) if rows == 64 else (2, 80)
     combine = CombineConfig(max(512, 1 << levels), attend.rows, plan.block_rows, levels, warps, registers)
     programs = math.ceil(2 * rows * shape.spec.value_width / VECTOR.value / combine.vectors)
-    return DecodeConfig(plan.workers, attend, combine, programs, partial_dtype)
+    return DecodeConfig(plan, attend, combine, programs, partial_dtype)
 
 
 def _hopper_uniform(
@@ -163,20 +176,36 @@ def _hopper_uniform(
     stages, in_flight = ((3 if widen else 4, 2) if spec.is_fp8 else (2, 1)) if halves == 2 else (4, 2 + spec.is_fp8)
     slack = SLACK + 2 * (query_dtype == FP8)  # There the value products set the pace, and a decay holds them up.
     sizes = (halves, spec.rope_dim > 0, rows, few_rows)
-    return HopperDecodeConfig(spec.is_fp8, *sizes, widen, box, stages, in_flight, slack, **budget)
+    # A prompt's lists mostly hit L2, and then shared memory sets the pace.
+    narrow = sparse and rows < 64 and not spec.is_fp8
+    in_flight = max(in_flight, 2 * narrow)
+    return HopperDecodeConfig(spec.is_fp8, *sizes, widen, box, stages, in_flight, slack, narrow=narrow, **budget)
 
 
 def _hopper_packed(
     spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, sparse: bool
 ) -> HopperDecodeConfig:
-    budget = BUDGETS["odd pages" if _divides(spec, rows, sparse) else f"packed {rows}"]
+    if rows == 64:  # Widening the keys for each product then costs more than storing them widened.
+        return _hopper_dequantised(spec, rows, few_rows, query_dtype, sparse)
+    budget = BUDGETS[f"packed {rows}"]
     # The probabilities end as bfloat16. Without slack a row's largest is exact, and a few rows can afford the decays.
-    stages, slack = {16: (4, 0), 32: (3, 0), 64: (2, SLACK)}[rows]
+    stages = 4 if rows == 16 else 3
     sizes = (2, spec.rope_dim > 0, rows, 0)  # Its registers have no room for a second product.
-    return HopperDecodeConfig(True, *sizes, True, box=0, stages=stages, in_flight=2, slack=slack, packed=True, **budget)
+    return HopperDecodeConfig(True, *sizes, True, box=0, stages=stages, in_flight=2, slack=0, packed=True, **budget)
 
 
-HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed}
+def _hopper_dequantised(
+    spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, sparse: bool
+) -> HopperDecodeConfig:
+    sizes, slack = (2, spec.rope_dim > 0, rows, 0), SLACK if rows == 64 else 0
+    loader: dict[str, Any] = {"box": 0, "in_flight": 0, "lanes": 0, **BUDGETS[f"dequantised {rows}"]}
+    scorer: dict[str, Any] = {"narrow": rows < 64, "mantissas": spec.fields.scales.dtype == torch.float32}
+    return HopperDecodeConfig(False, *sizes, False, stages=2, slack=slack, **loader, **scorer)
+
+
+HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed} | dict.fromkeys(
+    ("nvfp4_ds_mla", "fp8_ds_mla_v4", "fp8_ds_mla_v41", "nvfp4_ds_mla_v41"), _hopper_dequantised
+)
 
 
 def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
@@ -184,19 +213,33 @@ def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
     return rows == 64 and not sparse and spec.page_size.bit_count() > 1
 
 
-def _portable(
-    spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, device: Device
-) -> PortableDecodeConfig:
+def _portable(shape: Shape, rows: int, few_rows: int, device: Device) -> PortableDecodeConfig:
+    spec, query_dtype = shape.spec, shape.query_dtype
     # For float16 values are scaled on their way to the second product, which takes buffers of its own.
     sizes = (16, 32) if spec.fields.scales.width and query_dtype == torch.float16 else (16, 32, 64)
     if _scales_keys(spec):  # That takes registers, of which more rows leave few.
         sizes = (16, 32) if rows > 16 else (16, 32, 64)
+    elif spec.is_fp8 and rows == 64 and device.is_nvidia and device.arch not in ASYNC_COPIES:
+        sizes = (16, 32)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
         return PortableDecodeConfig(rows, few_rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
     registers = 216 if rows == 16 and not spec.is_fp8 else 255
-    return PortableDecodeConfig(rows, few_rows, keys, warps=8, stages=2, registers=registers)
+    # Widening takes as long as loading, so the two must overlap. Behind a page table, a second buffer takes 5 stages.
+    stages = (1, 2, 5)[_byte_buffers(shape, rows, keys, device)] if spec.is_fp8 and not _scales_keys(spec) else 2
+    return PortableDecodeConfig(rows, few_rows, keys, 8, stages, registers, prefetch=spec.is_fp8 and stages < 5)
+
+
+def _byte_buffers(shape: Shape, rows: int, keys: int, device: Device) -> int:
+    """For how many steps' FP8 bytes there is room beside the widened keys, up to two."""
+    spec = shape.spec
+    room = device.shared_bytes - _tile_bytes(spec, shape.query_dtype, rows, keys, device)
+    if spec.rope_dim >= rows and spec.page_size % keys == 0 and not shape.sparse:
+        room += 2 * rows * keys - 1024  # The probabilities follow the widened rope part, and the table takes little.
+    else:
+        room -= 4096
+    return max(0, min(room // (keys * spec.stored_width), 2 if rows == 16 and spec.takes_scale else 1))
 
 
 def _scales_keys(spec: CacheSpec) -> bool:
@@ -205,13 +248,17 @@ def _scales_keys(spec: CacheSpec) -> bool:
 
 
 def _fits(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> bool:
-    """Whether shared memory holds the query, the keys and the probabilities, all 16-bit."""
+    return _tile_bytes(spec, query_dtype, rows, keys, device) <= device.shared_bytes
+
+
+def _tile_bytes(spec: CacheSpec, query_dtype: torch.dtype, rows: int, keys: int, device: Device) -> int:
+    """The shared memory of the query, the keys and the probabilities, all 16-bit."""
     # Triton lays 16-bit keys out once for each product if they were scaled, or meet an FP8 query.
     copies = 2 if _scales_keys(spec) or (query_dtype == FP8 and not spec.is_fp8) else 1
     if rows == 64:
         copies = ASYNC_COPIES.get(device.arch, copies)
     ahead = keys * spec.stored_width if _scales_keys(spec) else 0  # The next keys' bytes wait there as well.
-    return 2 * ((rows + copies * keys) * spec.width + rows * keys) + ahead <= device.shared_bytes
+    return 2 * ((rows + copies * keys) * spec.width + rows * keys) + ahead
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import mla_core as mla
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import BOUND, DecodeCase, SparseCase
 from mla_core.testing.measures import relative_error, same_bits
+from mla_core.testing.pools import OTHER_TOKENS, varied_keys
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -153,3 +154,15 @@ def test_refusals(change, error, message, device, monkeypatch):
     case = SparseCase(SPEC, 3, 2, 8, device, context=10, ragged=True)
     with pytest.raises(error, match=message):
         case.attend(**change(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("spec", [*OTHER_TOKENS.values(), CACHES["packed"][0]], ids=[*OTHER_TOKENS, "656"])
+def test_a_lone_key_comes_out_exactly_as_the_cache_reads_it(spec, heads, kernels, seed, device):
+    """That shows each code's value and each scale's place. The last key holds a NaN."""
+    cache, keys = mla.KVCache.allocate(spec, 1, device), varied_keys(spec.width, 9).to(device)
+    keys[-1, 77] = torch.nan
+    cache.write(slots := torch.arange(len(keys), device=device), keys[:, :512], keys[:, 512:])
+    out = mla.sparse_attention(keys.new_zeros(len(keys), heads, spec.width), cache, slots[:, None].int(), scale=1.0)
+    assert torch.equal(out[:-1], cache.read(slots[:-1])[0][:, None].expand(-1, heads, -1)) and out[-1].isnan().all()

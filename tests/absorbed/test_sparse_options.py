@@ -1,5 +1,7 @@
 """`sparse_attention` with sinks, with a second cache, and batch-invariant."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,12 +9,14 @@ import mla_core as mla
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import SparseCase
 from mla_core.testing.measures import same_bits
+from mla_core.testing.numerics import NUMERICS
 from mla_core.testing.sparse import TwoCacheCase
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 BF16 = torch.bfloat16
 WIDTHS = (512, 64) if torch.cuda.is_available() else (32, 16)
+V4, V41 = ("fp8_ds_mla_v4", "fp8_ds_mla_v4"), ("fp8_ds_mla_v41", "nvfp4_ds_mla_v41")
 SPEC = mla.CacheSpec(64, *WIDTHS)
 
 
@@ -23,11 +27,28 @@ def test_two_caches_and_a_sink_share_one_softmax(device):
     case.verify(*case.attend())
 
 
-@pytest.mark.parametrize(("window", "compressed"), [("fp8_ds_mla_v4",) * 2, ("fp8_ds_mla_v41", "nvfp4_ds_mla_v41")])
-def test_deepseek_v4s_caches(window, compressed, device):
-    specs = (mla.CacheSpec(size, 512, 0, FP8, format=name) for size, name in ((64, window), (2, compressed)))
-    case = TwoCacheCase(*specs, 4, 1, (40, 50), device, context=60, query_dtype=BF16)
+def v4_case(formats, heads, tokens, topks, device, **options):
+    specs = (mla.CacheSpec(size, 512, 0, FP8, format=name) for size, name in zip((64, 2), formats, strict=True))
+    return TwoCacheCase(*specs, heads, tokens, topks, device, query_dtype=BF16, **options)
+
+
+@pytest.mark.parametrize("formats", [V4, V41])
+def test_deepseek_v4s_caches(formats, device):
+    case = v4_case(formats, 4, 1, (40, 50), device, context=60)
     case.verify(*case.attend())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [8, 24, 128])
+@pytest.mark.parametrize("formats", [V4, V41])
+def test_deepseek_v4s_caches_however_the_lists_are_split(formats, heads, device):
+    """With one token each tile is a piece, and with 300 most pieces have both lists."""
+    for tokens, numerics in zip((1, 7, 50, 300), itertools.cycle(NUMERICS)):
+        case = v4_case(formats, heads, tokens, (150, 700), device, ragged=True, numerics=numerics)
+        case.verify(*case.attend())
+    case.lengths[:4], case.extra[2][:4] = torch.tensor([[0, 0, -1, 9], [0, 5, 9, 701]])
+    case.sinks[1:3] = torch.tensor([40, -1e4])
+    case.verify(*case.attend(), invalid=[2, 3])
 
 
 def test_a_sink_weighs_the_result_by_the_sigmoid_of_its_distance(device, kernel_and_reference):

@@ -1,4 +1,4 @@
-"""Pins the bytes of the packed tokens that only the portable kernels read, without their records, and runs each op."""
+"""Pins the bytes of the packed tokens other than DeepSeek-V3.2's, without their records, and runs each op."""
 
 import dataclasses
 import itertools
@@ -218,7 +218,6 @@ def test_extend(name, device):
 
 
 @each_token
-def test_hopper_reads_a_format_or_says_that_it_does_not(name):
-    shape = Shape(OTHER_TOKENS[name], 16, BF16)
-    unread = f"the Hopper kernel does not read the {shape.spec.format} format"
-    assert families.Hopper().obstacle(shape) == (None if name == "656-no-rope" else unread)
+def test_hopper_reads_each_format_with_a_bfloat16_query(name):
+    obstacles = [families.Hopper().obstacle(Shape(OTHER_TOKENS[name], 64, dtype)) for dtype in (BF16, FP16)]
+    assert obstacles[0] is None and "takes only a torch.bfloat16 query" in obstacles[1]

@@ -133,6 +133,8 @@ OTHER_DECODES = [
     Decode("sm90", CacheSpec(dtype=FP8, layout="shuffled"), BF16, 128, "tree"),
     # On each other GPU: DeepSeek's cache in FP8, and a variant.
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),
+    Decode("sm80", CacheSpec(dtype=FP8), BF16, 16),
+    Decode("sm80", CacheSpec(16, dtype=FP8), BF16, 16),
     Decode("sm80", PACKED, BF16, 16, "sparse"),
     Decode("sm89", CacheSpec(dtype=FP8), BF16, 16, "shard"),
     Decode("sm89", PACKED, FP16, 16),
@@ -155,8 +157,11 @@ OTHER_DECODES = [
 SCALED_DECODES = [
     Decode("sm80", OTHER_TOKENS["584"], BF16, 32, "sparse"),
     Decode("sm89", OTHER_TOKENS["528"], BF16, 16, "sparse"),
-    Decode("sm90", OTHER_TOKENS["584"], BF16, 16, "sparse"),
-    Decode("sm90", OTHER_TOKENS["352"], BF16, 128, "sparse"),
+    *(Decode("sm90", OTHER_TOKENS["584"], BF16, heads, "sparse-options") for heads in (16, 32, 128)),
+    *(Decode("sm90", OTHER_TOKENS["352"], BF16, heads, "sparse") for heads in (16, 32, 128)),
+    *(Decode("sm90", OTHER_TOKENS[name], BF16, heads, "sparse") for name, heads in (("528", 128), ("288", 16))),
+    Decode("sm90", OTHER_TOKENS["352"], BF16, 128, "tree"),
+    Decode("sm90", OTHER_TOKENS["584"], FP16, 16, "sparse"),
     Decode("sm100", OTHER_TOKENS["528"], BF16, 128, "sparse"),
     Decode("gfx942", OTHER_TOKENS["584"], BF16, 16, "sparse"),
 ]

@@ -3,7 +3,9 @@
 A kernel takes seconds to compile. With COMPILE_PART=2/3, only the usual calls and the second third of the others do.
 """
 
+import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import re
@@ -13,6 +15,7 @@ import tempfile
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
+from unittest import mock
 
 import networkx
 import pytest
@@ -21,14 +24,17 @@ import triton
 
 import mla_core as mla
 from mla_core import CacheSpec
-from mla_core.absorbed import projection
+from mla_core.absorbed import families
+from mla_core.absorbed.shard import WHOLE
 from mla_core.testing import offline
+from mla_core.tuning.projection import BATCHES
 from tests.kernels import compile_matrix as matrix
 from tests.kernels.compile_matrix import BF16, FP8
 
 pytestmark = pytest.mark.slow
 
 WARM_UP, LATER = 1, (2, 3, 16, 17, 256)  # Batch sizes.
+COPIES = "UTMALDG|LDGSTSBAR|HMUL2.BF16"  # By TMA, by cp.async, or dequantised in registers.
 WATCHED = ("hopper_decode", "hopper_prefill", "score_rows", "fill_lists")  # On SM90, their machine code is read.
 
 
@@ -87,7 +93,8 @@ def test_the_ops_that_move_rows(call, compiled):
 
 @each([], list(offline.GPUS))
 def test_the_projections(call, compiled):
-    assert compiled(call, project).keys() == {"absorb_kernel", "project_values"}
+    merging = "hopper_project" if call == "sm90" else "portable_project"
+    assert compiled(call, project).keys() == {"store_kernel", "project_values", merging}
 
 
 @each([], matrix.INDEXES)
@@ -201,15 +208,20 @@ def move_rows(size, spec, heads=6):
     mla.pack_tree_mask(sliced(size, min(size, 64), dtype=torch.bool))
 
 
-def project(size, heads=64, nope=384, value=256):
-    """The widest heads take the most shared memory."""
-    cache, slots = mla.KVCache.allocate(CacheSpec(), 2, "cpu"), sliced(size, dtype=torch.int64)
+def project(size, heads=16, nope=384, value=256):
+    """The widest heads take the most shared memory. The first call meets every config, as `warm_up` does."""
+    cache, integers = mla.KVCache.allocate(CacheSpec(), 2, "cpu"), functools.partial(sliced, dtype=torch.int32)
     w_uk, w_uv = sliced(heads, nope + value, 512).split([nope, value], 1)
-    parts = sliced(size, 512), sliced(size, 64), *sliced(size, heads, nope + 64).split([nope, 64], -1)
-    mla.update_cache(
-        cache, slots, *parts, rotary=mla.Rotary(torch.zeros(4, 64)), positions=slots, q_scale=0.5, w_uk=w_uk
-    )
-    projection.project(sliced(size, heads, 512), w_uv.mT, sliced(size, heads, value))
+    builder = mla.MetadataBuilder(cache.spec, heads, 256, 256, "cpu", share_prefixes=True)
+    step = mla.Step(builder, integers(1, 1), integers(1), integers(2), 1, True, None, WHOLE)
+    builder.planned, options = None, {"rotary": mla.Rotary(torch.zeros(4, 64)), "q_scale": 0.5, "w_uk": w_uk}
+    for tokens in BATCHES if size == WARM_UP else [size]:
+        slots, q = sliced(tokens, dtype=torch.int64), sliced(tokens, heads, nope + 64).split([nope, 64], -1)
+        mla.update_cache(cache, slots, sliced(tokens, 512), sliced(tokens, 64), *q, positions=slots, **options)
+        with contextlib.ExitStack() as others:  # `test_decode` compiles these.
+            for family, method in itertools.product(families.FAMILIES, ("attend", "combine")):
+                others.enter_context(mock.patch.object(family, method))
+            mla.decode(sliced(tokens, heads, 576), cache, step, scale=1.0, w_uv=w_uv.mT)
 
 
 def index(size, heads, page_size, all_ops):
@@ -234,7 +246,7 @@ def compile_kernels(arch, call, *case):
     for kernel in dict.fromkeys(kernels):
         graph = control_flow(kernel) if kernel.name in watched else networkx.DiGraph()
         # The loader's loop over tiles is the one that both copies and waits for a barrier.
-        loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], ["UTMALDG|LDGSTSBAR", "PHASECHK"])]
+        loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], [COPIES, "PHASECHK"])]
         ir, late = kernel.asm["ttgir"], kernel not in warm
         sums = set(re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\) ->", ir))
         shared = kernel.metadata.shared

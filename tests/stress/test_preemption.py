@@ -10,11 +10,14 @@ import torch
 from mla_core.testing.cases import DecodeCase, SparseCase
 from mla_core.testing.expanded import PrefillCase
 from mla_core.testing.features import BF16, PACKED, PLAIN, QUANTISED
+from mla_core.testing.pools import OTHER_TOKENS
+from mla_core.testing.sparse import TwoCacheCase
 from tests.stress.test_serving import differ
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 SECONDS = 15
+V4 = OTHER_TOKENS["584"]
 KV_LENS, QUERY_LENS = [3000, 0, 70, 700], [4, 1, 3, 1]
 # Short calls spend most of their time starting and ending, which is where the warps trade registers and arguments.
 CALLS = {
@@ -22,6 +25,7 @@ CALLS = {
     "fp8": lambda device: DecodeCase(QUANTISED, 16, KV_LENS, 1, device).decode,
     "16-bit query": lambda device: DecodeCase(QUANTISED, 16, KV_LENS, QUERY_LENS, device, query_dtype=BF16).decode,
     "sparse": lambda device: SparseCase(PACKED, 64, 3, 200, device, query_dtype=BF16).attend,
+    "two caches": lambda device: TwoCacheCase(V4, V4, 16, 3, (70, 200), device, query_dtype=BF16).attend,
     "prefill": lambda device: PrefillCase.make([(5, 9), (5, 0), (40, 300)], device).run,
 }
 

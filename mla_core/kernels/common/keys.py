@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mla_core.formats.layouts import Segment
 from mla_core.kernels.common import pieces
-from mla_core.kernels.common.numerics import in_range, narrow, widen, widen_exponents, widen_fp4
+from mla_core.kernels.common.numerics import in_range, narrow, widen, widen_exponents, widen_fp4, widen_once
 from mla_core.kernels.common.paging import Pool, address, holds_exponents, holds_fp4, locate_key, locate_slot
 from mla_core.kernels.common.pieces import INVALID, STRIPE, TILE, Batch, Piece
 
@@ -76,6 +76,19 @@ def _in_pool(
 
 
 @triton.jit
+def prefetch_keys(pool: Pool, keys: Keys, lane: tl.tensor, LANES: tl.constexpr) -> None:
+    """Starts their rows on the way to L2, on an NVIDIA GPU. `lane` counts to `LANES`, on another axis than the keys."""
+    LINE: tl.constexpr = 8 * pool.latent.chunk
+    ROW: tl.constexpr = pool.latent.token_stride
+    for first in tl.static_range(0, ROW + LINE - pool.latent.chunk, LANES * LINE):  # A row may begin inside a line.
+        line = address(pool, pool.latent, keys.page, keys.token, tl.minimum(first + lane * LINE, ROW - 1))
+        tl.inline_asm_elementwise(
+            "{ .reg .pred live; setp.ne.s32 live, $2, 0; @live prefetch.global.L2 [$1]; }", "=r,l,r",
+            [line.to(tl.int64), keys.live.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
 def load_keys(
     pool: Pool, segment: Segment, page: tl.tensor, token: tl.tensor, live: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
@@ -83,7 +96,11 @@ def load_keys(
 
     `token` and `live` are columns, and `page` is a column or one page for all.
     """
-    values = load_segment(pool, segment, page, token, live)
+    if pool.scales.width == 0:
+        element, _ = elements_of(segment, live)
+        values = widen_once(tl.load(address(pool, segment, page, token, element), live, 0), dtype)
+    else:
+        values = load_segment(pool, segment, page, token, live)
     if pool.scales.width > 0 and segment.start == pool.latent.start:
         scales = transposed(load_segment(pool, pool.scales, page, token, live), pool.scaling.turns)
         groups = by_scale(pool, values).to(scales.dtype) * scales[:, :, None]
@@ -128,12 +145,12 @@ def transposed(scales: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_group(pool: Pool, keys: Keys, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The latents that share a scale, in float16 and unscaled, and a column of their scales."""
+def load_group(pool: Pool, keys: Keys, GROUP: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The latents that share a scale, in `dtype` and unscaled, and a column of their scales."""
     WIDTH: tl.constexpr = pool.latent.width // pool.scales.width
     column = GROUP * WIDTH + tl.arange(0, WIDTH)[None, :]
     stored = tl.load(address(pool, pool.latent, keys.page, keys.token, column), keys.live, 0)
-    return widen(stored), tl.load(address(pool, pool.scales, keys.page, keys.token, GROUP), keys.live, 0)
+    return widen_once(stored, dtype), tl.load(address(pool, pool.scales, keys.page, keys.token, GROUP), keys.live, 0)
 
 
 @triton.jit

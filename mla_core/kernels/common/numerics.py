@@ -32,6 +32,21 @@ and.b32 c, c, 0x40004000;     and.b32 d, d, 0x40004000;
 or.b32 a, a, c;               or.b32 b, b, d;
 mul.rn.f16x2 $0, a, factor;   mul.rn.f16x2 $1, b, factor;
 }""")
+# Likewise to bfloat16, where a NaN's carry must fill four bits, and the others read 2^120 too small.
+WIDEN_TO_BFLOAT16 = tl.constexpr("""{
+.reg .b32 a, b, c, d, factor, zero;
+mov.b32 factor, 0x7B807B80;   mov.b32 zero, 0x80008000;
+prmt.b32 a, $2, 0, 0x9180;    prmt.b32 b, $2, 0, 0xB3A2;
+shl.b32 a, a, 4;              shl.b32 b, b, 4;
+and.b32 a, a, 0x87F087F0;     and.b32 b, b, 0x87F087F0;
+add.u32 c, a, 0x00100010;     add.u32 d, b, 0x00100010;
+and.b32 c, c, 0x08000800;     and.b32 d, d, 0x08000800;
+mad.lo.u32 a, c, 15, a;       mad.lo.u32 b, d, 15, b;
+fma.rn.bf16x2 $0, a, factor, zero;   fma.rn.bf16x2 $1, b, factor, zero;
+}""")
+CONVERT_FOUR = tl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
+)
 
 
 @triton.jit
@@ -72,6 +87,23 @@ def widen(stored: tl.tensor) -> tl.tensor:
         wide = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
         wide = tl.where(bits & 0x7F == 0x7F, float("nan"), wide * 256).to(tl.float16)
     return wide
+
+
+@triton.jit
+def widen_once(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`widen` and then `narrow`, for a tile that two products read.
+
+    Triton would move a pure conversion into each product's layout, and for the second gather the bytes one by one.
+    """
+    if stored.dtype != tl.uint8 or dtype == tl.float32 or INTERPRETED or not cuda_capability_geq(8, 0):
+        wide = widen(stored)
+    elif cuda_capability_geq(8, 9):
+        wide = tl.inline_asm_elementwise(CONVERT_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=False, pack=4)
+    elif dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(WIDEN_TO_BFLOAT16, "=r,=r,r", [stored], tl.bfloat16, is_pure=False, pack=4)
+    else:
+        wide = tl.inline_asm_elementwise(WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=False, pack=4)
+    return narrow(wide, dtype)
 
 
 @triton.jit

@@ -25,6 +25,6 @@ def admit_next_kernel() -> None:
 
 @triton.jit
 def publish() -> None:
-    """Ends a kernel that admits nobody early, so that later ones may read its results before they wait."""
+    """Comes before a kernel admits anybody, so that later ones may read what it has written before they wait."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

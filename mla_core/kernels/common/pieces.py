@@ -13,8 +13,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels.common.pdl import await_previous_kernel
-
 TILE = tl.constexpr(64)
 RECORD = tl.constexpr(16)
 SPLIT_RECORD = tl.constexpr(4)
@@ -32,6 +30,8 @@ class Mode(NamedTuple):
     invariant: bool = False
     sparse: bool = False  # Whether the page table lists slots, an entry for each key.
     sharing: bool = False  # Whether groups of requests may read a prefix together.
+    extra: bool = False  # Whether each token has a second list.
+    whole: bool = False  # Whether no list is split, which makes a sparse call batch-invariant.
 
 
 class Batch(NamedTuple):
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
     end: tl.tensor
     length: tl.tensor  # How many of the request's keys this rank holds, or `INVALID`.
     # Token t of the whole query sees the positions before `causal_offset + t`.
-    # Under a tree, it is the position of the request's first new token.
+    # Under a tree, it is the position of the request's first new token; under `Mode.extra`, the first list's length.
     causal_offset: tl.tensor
     partial: tl.tensor  # The partial row where the result waits to be merged; -1 if it goes straight to the output.
 
@@ -118,9 +118,6 @@ def nth_partial(first_partial: tl.tensor, index: tl.tensor, BLOCK_ROWS: tl.const
 
 @triton.jit
 def this_worker(batch: Batch) -> Worker:
-    """This program's record. A step's plan is complete long before; a sparse call's is the kernel just before."""
-    if batch.mode.sparse:
-        await_previous_kernel()
     return read_worker(batch.plan, tl.program_id(0))
 
 
@@ -162,8 +159,8 @@ def write_worker(plan: tl.tensor, index: tl.tensor, worker: Worker, live: tl.ten
 
 
 @triton.jit
-def write_split_block(plan: tl.tensor, worker: tl.tensor, block: SplitBlock) -> None:
-    write_record(plan + worker * RECORD + 4, block, None)
+def write_split_block(plan: tl.tensor, worker: tl.tensor, block: SplitBlock, live: tl.tensor = None) -> None:
+    write_record(plan + worker * RECORD + 4, block, live)
 
 
 @triton.jit
@@ -187,6 +184,15 @@ def tile_at(batch: Batch, piece: Piece, tile: tl.tensor) -> tl.tensor:
     if batch.mode.invariant:
         tile = ((-piece.begin + tile).to(tl.uint32) // STRIPE).to(tl.int32) * ((STRIPED - 1) * STRIPE) + tile
     return tile
+
+
+@triton.jit
+def by_list(piece: Piece) -> tuple[Piece, Piece]:
+    """Its part of the token's own list, and that of the extra one. Either may have no tiles."""
+    request, row, rows, begin, end, length, own_length, partial = piece
+    tiles = tl.cdiv(own_length, TILE)
+    own = Piece(request, row, rows, begin, tl.minimum(end, tiles), own_length, 0, partial)
+    return own, Piece(request, row, rows, tl.maximum(begin - tiles, 0), end - tiles, length - tiles * TILE, 0, partial)
 
 
 @triton.jit

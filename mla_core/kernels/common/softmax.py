@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from mla_core.kernels.common.numerics import nan_unless
+from mla_core.kernels.common.numerics import LOG2_E, nan_unless
 
 FLOOR = tl.constexpr(-1e30)  # The least row max. It is finite, so that a wholly masked tile gives no NaN.
 
@@ -26,6 +26,13 @@ class Softmax(NamedTuple):
 def begin(zeros: tl.tensor, valid: tl.tensor) -> Softmax:
     """`zeros` is float32 `[rows]`. Rows that are not `valid` end as NaN, in their output and their LSE."""
     return Softmax(zeros + FLOOR, nan_unless(valid, zeros))
+
+
+@triton.jit
+def with_sinks(state: Softmax, sinks: tl.tensor) -> Softmax:
+    """A new state takes in, for each row, a natural-log logit that has no value. -inf is none."""
+    row_max = tl.maximum(state.row_max, sinks * LOG2_E)
+    return Softmax(row_max, state.row_sum + tl.exp2(sinks * LOG2_E - row_max))
 
 
 @triton.jit

@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common import masks, operands, pieces, softmax
-from mla_core.kernels.common.keys import Keys, find_keys, is_valid, load_group, load_keys
+from mla_core.kernels.common.keys import Keys, find_keys, is_valid, load_group, load_keys, prefetch_keys
 from mla_core.kernels.common.numerics import dot, narrow, widen
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
-from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
 from mla_core.kernels.common.pieces import TILE, Batch, Mode, Piece
+from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.plan.lists import Lists, plan_lists
 
 
 class PortableDecodeConfig(NamedTuple):
@@ -23,9 +25,10 @@ class PortableDecodeConfig(NamedTuple):
     warps: int
     stages: int
     registers: int | None  # For each thread. Only NVIDIA's compiler is told.
+    prefetch: bool = False  # Whether the next step's keys are brought into L2 during this one.
 
 
-@triton.jit(do_not_specialize=Batch._fields)
+@triton.jit(do_not_specialize=Batch._fields + Lists._fields)
 def portable_decode(
     plan: tl.tensor,
     page_table: tl.tensor,
@@ -35,11 +38,17 @@ def portable_decode(
     tree: tl.tensor | None,
     capacity: tl.tensor,
     mode: Mode,
+    lengths: tl.tensor | None,
+    width: tl.tensor | None,
+    planning: PlanConfig | None,
     query: Query,
     pool: Pool,
     out: Output,
     config: PortableDecodeConfig,
 ) -> None:
+    if mode.sparse:
+        plan_lists(plan, heads, total_rows, mode, Lists(lengths, width), planning, tl.arange(0, 256))
+        tl.debug_barrier()
     # Assigned to a name, a tuple would lose its compile-time constants.
     _run(Batch(plan, page_table, table_stride, heads, total_rows, tree, capacity, mode), query, pool, out, config)
 
@@ -54,6 +63,8 @@ def _run(batch: Batch, query: Query, pool: Pool, out: Output, config: PortableDe
             _attend(batch, piece, query, pool, out, config, config.few_rows)
         else:
             _attend(batch, piece, query, pool, out, config, config.rows)
+    if batch.mode.sparse:  # The merge reads the plan before it waits.
+        publish()
     admit_next_kernel()
 
 
@@ -84,6 +95,9 @@ def _attend(
         if batch.mode.invariant:
             start = (pieces.tile_at(batch, piece, count // TILE) - count // TILE) * TILE + count
         run = find_keys(batch, piece, pool, start, key[:, None])
+        if config.prefetch and count + config.keys < piece.end * TILE:
+            following = find_keys(batch, piece, pool, start + config.keys, key[:, None])
+            prefetch_keys(pool, following, tl.arange(0, 8)[None, :], 8)
         latents, scales = _load_latents(pool, run, GROUPS, dtype)
         scores = tl.zeros([ROWS, config.keys], tl.float32)
         if pool.rope.width > 0:
@@ -111,8 +125,8 @@ def _load_latents(pool: Pool, run: Keys, GROUPS: tl.constexpr, dtype: tl.constex
         latents = (load_keys(pool, pool.latent, run.page, run.token, run.live, dtype),)
     else:
         for group in tl.static_range(GROUPS):
-            values, scale = load_group(pool, run, group)
-            latents, scales = latents + (narrow(values, dtype),), scales + (scale,)
+            values, scale = load_group(pool, run, group, dtype)
+            latents, scales = latents + (values,), scales + (scale,)
     return latents, scales
 
 

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from mla_core.kernels.common import pieces
-from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
+from mla_core.kernels.common.pdl import publish
 from mla_core.kernels.common.pieces import Mode, Piece, SplitBlock, Worker
 from mla_core.kernels.plan.requests import CHUNK, Request, Requests, count_ordered, live_rows, read
 
@@ -81,9 +81,6 @@ def plan_balanced(
     plan: tl.tensor,
     config: PlanConfig,
 ) -> None:
-    if query_starts is None:  # Lists are planned at every layer, so the launches on either side are worth hiding.
-        admit_next_kernel()
-        await_previous_kernel()
     bounds, ordered = (max_tokens, max_query_len, max_length), count_ordered(query_starts, size, max_offset)
     requests = Requests(kv_lens, query_starts, size, heads, *bounds, rule, origin, max_offset, ordered)
     first, last = deal_line(requests, mode, config, plan, config.workers, read, write_cut)
@@ -164,10 +161,14 @@ def _cut(
     end = tl.minimum(offset + own.length, tiles).to(tl.int32)
     skipped = (band * own.team_size + own.member) * config.block_rows
     row, rows = request.row + skipped, tl.minimum(request.rows - skipped, config.block_rows)
-    partial = pieces.partial_of(_first_lane(own, config) + own.team, begin == 0, config.block_rows)
-    partial = tl.where(end - begin == tiles, -1, partial)
+    partial = tl.where(end - begin == tiles, -1, partial_of(own, begin == 0, config))
     piece = Piece(index, row, rows, begin, end, request.length, request.causal_offset, partial)
     return Cut(piece, own, position, tiles)
+
+
+@triton.jit
+def partial_of(own: WorkerRange, opens_block: tl.tensor, config: PlanConfig) -> tl.tensor:
+    return pieces.partial_of(_first_lane(own, config) + own.team, opens_block, config.block_rows)
 
 
 @triton.jit
@@ -178,8 +179,7 @@ def _first_lane(own: WorkerRange, config: PlanConfig) -> tl.tensor:
 @triton.jit
 def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr) -> tl.tuple:
     """The team size that finishes first, the length of its line, its number of bands, and the longest one's tiles."""
-    # A list has only one token's rows, and every layer waits for its plan.
-    sizes = 1 + tl.arange(0, MAX_TEAM // 2 if mode.sparse else MAX_TEAM)
+    sizes = 1 + tl.arange(0, MAX_TEAM)
     lines, counts = tl.zeros(sizes.shape, tl.int64), tl.zeros(sizes.shape, tl.int32)
     longest = tl.zeros([], tl.int32)
     for chunk in range(0, requests.size, CHUNK):

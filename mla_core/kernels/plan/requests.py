@@ -21,8 +21,8 @@ ALL, CAUSAL, TREE = map(tl.constexpr, range(3))
 class Requests(NamedTuple):
     """An engine's lengths and offsets, and the bounds that they must keep."""
 
-    kv_lens: tl.tensor | None  # None: each has `max_length` keys.
-    query_starts: tl.tensor | None  # None: each has one token.
+    kv_lens: tl.tensor
+    query_starts: tl.tensor
     size: tl.tensor
     heads: tl.tensor
     max_tokens: tl.tensor  # What the plan can hold.
@@ -47,14 +47,13 @@ class Request(NamedTuple):
 
 
 @triton.jit
-def count_ordered(starts: tl.tensor | None, size: tl.tensor, most: tl.tensor) -> tl.tensor:
+def count_ordered(starts: tl.tensor, size: tl.tensor, most: tl.tensor) -> tl.tensor:
     """How many of `size` requests come before the first whose offsets decrease, or leave the range from 0 to `most`."""
     ordered = size
-    if starts is not None:
-        for chunk in range(0, size, CHUNK):
-            index = chunk + tl.arange(0, CHUNK)
-            begin, end = tl.load(starts + index, index < size, 0), tl.load(starts + index + 1, index < size, 0)
-            ordered = tl.minimum(ordered, tl.min(tl.where((begin >= 0) & (begin <= end) & (end <= most), size, index)))
+    for chunk in range(0, size, CHUNK):
+        index = chunk + tl.arange(0, CHUNK)
+        begin, end = tl.load(starts + index, index < size, 0), tl.load(starts + index + 1, index < size, 0)
+        ordered = tl.minimum(ordered, tl.min(tl.where((begin >= 0) & (begin <= end) & (end <= most), size, index)))
     return ordered
 
 
@@ -68,10 +67,7 @@ def first_token(starts: tl.tensor, index: tl.tensor, ordered: tl.tensor, most: t
 @triton.jit
 def read(requests: Requests, mode: Mode, index: tl.tensor) -> Request:
     """Requests past the last have no rows. One that breaks a bound keeps its rows, and gets the length `INVALID`."""
-    if requests.kv_lens is None:
-        kv_len = requests.max_length + index * 0
-    else:
-        kv_len = tl.load(requests.kv_lens + index, index < requests.size, 0)
+    kv_len = tl.load(requests.kv_lens + index, index < requests.size, 0)
     valid = in_range(kv_len, MAX_LENGTH + 1) & (index < requests.ordered)
     reach = tl.where(valid, kv_len, 0).to(tl.int32) - requests.origin
     length, begin, end = masks.held(reach, mode), _first_token(requests, index), _first_token(requests, index + 1)
@@ -80,7 +76,7 @@ def read(requests: Requests, mode: Mode, index: tl.tensor) -> Request:
     )
     offset = reach - tl.where(requests.rule == CAUSAL, end - 1, tl.where(requests.rule == TREE, end - begin, 0))
     stair: tl.tensor = 0
-    if mode.world == 1 and not mode.sparse:
+    if mode.world == 1:
         is_stepped = (requests.rule == CAUSAL) & (end - begin > TILE) & (end - begin <= length)
         stair = tl.where(is_stepped, requests.heads * TILE, 0)
     return Request(begin * requests.heads, (end - begin) * requests.heads, length, offset, tiles_of(length), stair)
@@ -99,7 +95,4 @@ def live_rows(requests: Requests) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _first_token(requests: Requests, index: tl.tensor) -> tl.tensor:
-    token = tl.minimum(index, requests.size)
-    if requests.query_starts is not None:
-        token = first_token(requests.query_starts, token, requests.ordered, requests.max_tokens)
-    return token
+    return first_token(requests.query_starts, tl.minimum(index, requests.size), requests.ordered, requests.max_tokens)

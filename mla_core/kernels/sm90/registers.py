@@ -24,6 +24,12 @@ def pinned(integers: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    """To the last bit but one, without the tests for a subnormal that a division makes."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
 def decay_rows(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
     """`acc * decay[:, None]` for 64 rows. A warp skips it if all its factors are 1, as deep in a long row they are."""
     COUNT: gl.constexpr = acc.shape[1] // 2

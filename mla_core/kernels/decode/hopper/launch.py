@@ -14,7 +14,9 @@ from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pieces import TILE, Batch
 from mla_core.kernels.decode.hopper.kernel import hopper_decode
-from mla_core.kernels.decode.hopper.shared import HALF, HopperDecodeConfig
+from mla_core.kernels.decode.hopper.shared import HALF, HopperDecodeConfig, registers_at_entry
+from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.plan.lists import Lists
 from mla_core.runtime.launch import constants, launch
 
 SWIZZLE_BYTES = 128
@@ -27,6 +29,8 @@ NEEDS = (
 def attend(
     workers: int,
     batch: Batch,
+    lists: Lists,
+    planning: PlanConfig | None,
     query: Query,
     pool: Pool,
     out: Output,
@@ -34,9 +38,19 @@ def attend(
     descriptors: Sequence[TensorDescriptor | None],
 ) -> None:
     """Launches the attention kernel on regular operands. The descriptors are the latents' and the rope parts'."""
-    arguments = (*batch[:-1], constants(batch.mode), query, pool, out, constants(config), *descriptors)
-    # Four warpgroups share the register file; the partitions then trade registers.
-    launch(hopper_decode, (workers,), pool.base.device, *arguments, num_warps=4, maxnreg=128, launch_pdl=True)
+    arguments = (
+        *batch[:-1],
+        constants(batch.mode),
+        *lists,
+        planning,
+        query,
+        pool,
+        out,
+        constants(config),
+        *descriptors,
+    )
+    options = {"num_warps": 4 * config.loaders, "maxnreg": registers_at_entry(config.loaders), "launch_pdl": True}
+    launch(hopper_decode, (workers,), pool.base.device, *arguments, **options)
 
 
 def combine(grid: tuple[int, int], batch: Batch, pool: Pool, out: Output, config: CombineConfig) -> None:

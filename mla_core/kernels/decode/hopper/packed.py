@@ -1,4 +1,4 @@
-"""What `fp8_ds_mla`, the packed format, adds to the FP8 kernel. Its latents stay bytes in shared memory.
+"""What the packed format `fp8_ds_mla` adds to the FP8 kernel at up to 32 rows. Its latents stay bytes.
 
 Each *group* of 128 columns has a scale for each key, which neither product can take inside. So `scores_widened`
 rescales between groups, and here each group's values get probabilities of their own, with the scales folded in.

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from mla_core.kernels.common.operands import Query, query_addresses, score_scale
 from mla_core.kernels.common.pdl import await_previous_kernel
 from mla_core.kernels.common.pieces import Batch, Piece
-from mla_core.kernels.decode.hopper.shared import HALF, ROPE, ROWS, WHOLE_ROWS, HopperDecodeConfig, QueryTiles
+from mla_core.kernels.decode.hopper.shared import HALF, ROPE, WHOLE_ROWS, HopperDecodeConfig, QueryTiles
 from mla_core.kernels.sm90.compat import copy_async, sync_partition
 
 
@@ -19,7 +19,7 @@ def start_query(batch: Batch, piece: Piece, query: Query, target: QueryTiles, co
     CHUNK: gl.constexpr = 128 // target.halves[0].dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, CHUNK], [CHUNK // 2, 64 // CHUNK], [4, 1], [1, 0])
     POINTER: gl.constexpr = gl.pointer_type(target.halves[0].dtype)
-    left, rope, live = _addresses(batch, piece, query, 0, ROWS, LAYOUT)
+    left, rope, live = _addresses(batch, piece, query, 0, target.halves[0].shape[1], LAYOUT)
     await_previous_kernel()
     for side in gl.static_range(config.halves):
         copy_async(target.halves[side].index(0), (left + HALF * side).to(POINTER), live)

@@ -11,10 +11,10 @@ from mla_core.kernels.common import masks, operands, pieces, softmax
 from mla_core.kernels.common.keys import is_valid
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
-from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
+from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
 from mla_core.kernels.common.pieces import TILE, Batch, Piece
 from mla_core.kernels.common.softmax import Softmax
-from mla_core.kernels.decode.hopper import scores_widened
+from mla_core.kernels.decode.hopper import mantissas, scores_widened
 from mla_core.kernels.decode.hopper.query import await_query, start_query
 from mla_core.kernels.decode.hopper.scores import multiply, multiply_finely
 from mla_core.kernels.decode.hopper.shared import (
@@ -25,6 +25,7 @@ from mla_core.kernels.decode.hopper.shared import (
     Tiles,
 )
 from mla_core.kernels.sm90 import ring
+from mla_core.kernels.sm90.compat import sync_partition
 from mla_core.kernels.sm90.registers import pinned
 from mla_core.kernels.sm90.ring import Turn
 
@@ -35,6 +36,7 @@ ALL_THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 def score_tiles(
     batch: Batch,
     query: Query,
+    sinks: gl.tensor | None,
     pool: Pool,
     out: Output,
     q: QueryTiles,
@@ -47,10 +49,12 @@ def score_tiles(
         piece, lap = pieces.read_piece(batch, record), (record - worker.first) & 1
         work = (piece, record, lap, step)
         if config.widen and config.few_rows > 0 and piece.rows <= config.few_rows:
-            step = _score_piece(batch, query, pool, out, q, tiles, probs, config, *work, config.few_rows)
+            step = _score_piece(batch, query, sinks, pool, out, q, tiles, probs, config, *work, config.few_rows)
         else:
-            HEIGHT: gl.constexpr = config.rows if config.widen else ROWS
-            step = _score_piece(batch, query, pool, out, q, tiles, probs, config, *work, HEIGHT)
+            HEIGHT: gl.constexpr = config.rows if config.widen or config.narrow else ROWS
+            step = _score_piece(batch, query, sinks, pool, out, q, tiles, probs, config, *work, HEIGHT)
+    if batch.mode.sparse:  # The merge reads the plan before it waits.
+        publish()
     # Only now: admitted earlier, the merge's programs would crowd onto the first SMs to finish.
     admit_next_kernel()
 
@@ -59,6 +63,7 @@ def score_tiles(
 def _score_piece(
     batch: Batch,
     query: Query,
+    sinks: gl.tensor | None,
     pool: Pool,
     out: Output,
     q: QueryTiles,
@@ -86,6 +91,9 @@ def _score_piece(
         scale = operands.score_scale(query, pool.scale)
 
     state = softmax.begin(gl.zeros([HEIGHT], gl.float32, BY_ROW), valid)
+    if sinks is not None:  # Only a list's first piece takes them, so they count once.
+        head = (piece.row + _count(HEIGHT, BY_ROW)) % batch.heads
+        state = softmax.with_sinks(state, gl.load(sinks + head, piece.begin == 0, float("-inf")))
     begin = piece.begin
     # Too few keys for the FP8 product's errors to average out.
     if config.fp8 and not config.widen and _may_see_few_keys(batch, piece):
@@ -95,12 +103,18 @@ def _score_piece(
         state = _softmax_step(state, scores, scale, probs, turn, config.slack)
         ring.signal(probs.scored, turn)
         begin += 1
-    for tile in tl.range(begin, piece.end, disable_licm=config.widen and config.rows == ROWS and not config.packed):
+    for tile in tl.range(begin, piece.end, disable_licm=config.widen and config.rows == ROWS):
         turn = ring.turn_of(step + tile - piece.begin, config.stages)
         if config.widen:
             scores = scores_widened.multiply(q, tile >> 31, tiles, turn, HEIGHT, config)
         else:
             scores = multiply(q, tile >> 31, tiles, turn, SCORES, config)
+            if config.mantissas:
+                scores = mantissas.apply(scores, q, tiles, turn, config)
+            if config.narrow:
+                scores = scores.permute((1, 0))
+            elif config.rope and not config.fp8:
+                sync_partition()  # The probabilities will overwrite the rope tile, which every warp reads.
         start = pieces.tile_at(batch, piece, tile) * TILE
         scores = _mask(scores, batch, piece, mask, start, tiles, turn, SCORES, config)
         if config.widen:  # Read again for each tile, since the product leaves no registers for them.
@@ -174,7 +188,7 @@ def _mask(
     if batch.mode.sparse:  # The loader has read the list already.
         validity = tiles.validity.index(2 * turn.stage).load(gl.SliceLayout(0, scores.type.layout))
         scores = masks.hide_unlisted(scores, validity[None, :])
-    if config.widen:
+    if config.widen or config.narrow:
         scores = scores_widened.turn_round(scores, SCORES)
     if not batch.mode.sparse and start + TILE > mask.common:  # Few tiles have keys to hide.
         own = mask.own if batch.tree is None else mask.own.load(gl.SliceLayout(1, SCORES))

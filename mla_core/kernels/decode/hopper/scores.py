@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from mla_core.kernels.common.pieces import TILE
 from mla_core.kernels.decode.hopper.shared import ROWS, Half, HopperDecodeConfig, QueryTiles, Tiles
 from mla_core.kernels.sm90 import ring
-from mla_core.kernels.sm90.compat import reinterpret, sync_partition
+from mla_core.kernels.sm90.compat import reinterpret
 from mla_core.kernels.sm90.ring import Turn
 
 
@@ -17,28 +17,31 @@ from mla_core.kernels.sm90.ring import Turn
 def multiply(
     q: QueryTiles, zero: gl.tensor, tiles: Tiles, turn: Turn, SCORES: gl.constexpr, config: HopperDecodeConfig
 ) -> gl.tensor:
-    """A tile's raw scores, `[64, keys]`.
+    """A tile's raw scores, `[64, keys]`; or if `config.narrow`, `[keys, rows]`.
 
     `zero` is 0, but ptxas cannot tell, or it would keep all of the query's wgmma descriptors in registers.
     """
-    nothing = gl.zeros([ROWS, TILE], gl.float32, SCORES)
+    if config.narrow:
+        nothing = gl.zeros(
+            [TILE, config.rows], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, config.rows, 16])
+        )
+    else:
+        nothing = gl.zeros([ROWS, TILE], gl.float32, SCORES)
     # An FP8 wgmma keeps 14 bits of its accumulator: two short sums lose half as much as one long. The rope part
     # comes last, since real models have large constant channels there, which would cut short all that followed.
     APART: gl.constexpr = config.fp8 and config.halves == 2
-    left = _start(q.halves[0], zero, _await_keys(tiles.halves[0], turn, config), nothing, False)
+    left = start(q.halves[0].index(zero), _await_keys(tiles.halves[0], turn, config), nothing, False, config)
     scores = left
     if config.halves == 2:
         latents = _await_keys(tiles.halves[1], turn, config)
-        scores = _start(q.halves[1], zero, latents, nothing if APART else left, not APART)
+        scores = start(q.halves[1].index(zero), latents, nothing if APART else left, not APART, config)
     if config.rope:
-        scores = _start(q.rope, zero, tiles.ropes.index(turn.stage), scores, True)
+        scores = start(q.rope.index(zero), tiles.ropes.index(turn.stage), scores, True, config)
     if APART:
         left, scores = warpgroup_mma_wait(0, deps=[left, scores])
         scores += left
     else:
         scores = warpgroup_mma_wait(0, deps=[scores])
-    if config.rope and not config.fp8:
-        sync_partition()  # The probabilities will overwrite the rope tile, which every warp reads.
     return scores
 
 
@@ -51,7 +54,8 @@ def multiply_finely(
     for side in gl.static_range(config.halves):
         _await_keys(tiles.halves[side], turn, config)
     if config.rope:
-        scores = warpgroup_mma_wait(0, deps=[_start(q.rope, zero, tiles.ropes.index(turn.stage), scores, False)])
+        scores = start(q.rope.index(zero), tiles.ropes.index(turn.stage), scores, False, config)
+        scores = warpgroup_mma_wait(0, deps=[scores])
     for side in gl.static_range(config.halves):
         scores = _add_strips(q.halves[side], tiles.halves[side].latents.index(turn.stage), scores, zero)
     return scores
@@ -77,11 +81,14 @@ def _await_keys(half: Half, turn: Turn, config: HopperDecodeConfig) -> gl.shared
 
 
 @gluon.jit
-def _start(
+def start(
     query: gl.shared_memory_descriptor,
-    zero: gl.tensor,
     keys: gl.shared_memory_descriptor,
     acc: gl.tensor,
     ADD: gl.constexpr,
+    config: HopperDecodeConfig,
 ) -> gl.tensor:
-    return warpgroup_mma(query.index(zero), keys.permute((1, 0)), acc, use_acc=ADD, is_async=True)
+    if config.narrow:
+        return warpgroup_mma(keys, query.permute((1, 0)), acc, use_acc=ADD, is_async=True)
+    else:
+        return warpgroup_mma(query, keys.permute((1, 0)), acc, use_acc=ADD, is_async=True)

@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
+from mla_core.kernels.common.numerics import CONVERT_FOUR
 from mla_core.kernels.common.pieces import TILE
 from mla_core.kernels.decode.hopper.shared import (
     PAIRS,
@@ -27,6 +28,7 @@ from mla_core.kernels.decode.hopper.shared import (
 )
 from mla_core.kernels.sm90 import ring
 from mla_core.kernels.sm90.compat import reinterpret, sync_partition
+from mla_core.kernels.sm90.registers import reciprocal
 from mla_core.kernels.sm90.ring import Turn
 
 
@@ -51,7 +53,7 @@ def multiply(
             if config.packed:
                 unit, old = _next_unit(unit, scales_of(half, turn, strip, BY_KEY)), unit
                 if side + strip > 0:
-                    scores = _times(old * _inverse(unit), scores)
+                    scores = _times(old * reciprocal(unit), scores)
             query = queries.index(zero + strip), queries.index(zero + 2 + strip)
             scores = _start(as_strips(half, turn).index(strip), query, scores, side + strip > 0, STEP)
 
@@ -94,22 +96,13 @@ def _next_unit(unit: gl.tensor, scale: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _inverse(unit: gl.tensor) -> gl.tensor:
-    """To the last bit but one, without the tests for a subnormal that a division makes."""
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [unit], gl.float32, True, 1)
-
-
-@gluon.jit
 def _times(factors: gl.tensor, sums: gl.tensor) -> gl.tensor:
     return warpgroup_mma_wait(0, deps=[sums]) * factors[:, None]
 
 
 @gluon.jit
 def _widen(pairs: gl.tensor) -> gl.tuple:
-    return gl.inline_asm_elementwise(
-        "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }",
-        "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2,
-    )  # fmt: skip
+    return gl.inline_asm_elementwise(CONVERT_FOUR, "=r,=r,r", [pairs], (gl.float16, gl.float16), is_pure=True, pack=2)
 
 
 @gluon.jit

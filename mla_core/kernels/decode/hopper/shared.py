@@ -16,6 +16,7 @@ from mla_core.kernels.sm90.ring import Turn
 ROWS = gl.constexpr(64)  # The M side of a wgmma.
 HALF = gl.constexpr(256)  # Latent columns for each value warpgroup.
 ROPE = gl.constexpr(64)
+GROUPS = gl.constexpr(4)  # The float32 scales of a token that has such.
 PAIRS = gl.constexpr(64)  # Of bytes, in a strip: the 128 columns of an FP8 tile that one swizzle spans.
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16-bit values, 128 bytes at a time.
@@ -38,6 +39,10 @@ class HopperDecodeConfig(NamedTuple):
     loader_registers: int
     lanes: int  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
     packed: bool = False  # A kind of `fp8`; see `packed.py`.
+    narrow: bool = False  # Whether a 16-bit tile's scores are transposed too, and so cost only `rows`.
+    ahead: int = 0  # Strips of FP8 in the loader's registers, if it dequantises; see `dequantise.py`.
+    loaders: int = 1  # In warpgroups.
+    mantissas: bool = False  # Whether scales are float32; see `mantissas.py`.
 
 
 class Half(NamedTuple):
@@ -56,6 +61,7 @@ class Tiles(NamedTuple):
     halves: tuple[Half, ...]
     ropes: gl.shared_memory_descriptor  # They travel with the last half; without a rope part, `()`.
     validity: gl.shared_memory_descriptor  # As do a list's `masks.validity`; without a list, `()`.
+    mantissas: gl.shared_memory_descriptor  # `GROUPS` vectors for each stage, or `()`.
 
 
 class QueryTiles(NamedTuple):
@@ -77,19 +83,26 @@ class Probabilities(NamedTuple):
     scored: gl.shared_memory_descriptor
 
 
+@gluon.constexpr_function
+def registers_at_entry(loaders: int) -> int:
+    """All warpgroups start with an equal share of the register file. The partitions then trade them."""
+    return 512 // (3 + loaders) // 8 * 8
+
+
 @gluon.jit
 def allocate(batch: Batch, dtype: gl.constexpr, config: HopperDecodeConfig) -> tuple[QueryTiles, Tiles, Probabilities]:
     STAGES: gl.constexpr = config.stages
     rope_dtype: gl.constexpr = gl.bfloat16 if config.packed else dtype
     validity = ring.vectors(2 * STAGES, TILE) if batch.mode.sparse else ()  # Twice: addressed as the scales are.
     halves = (_half(dtype, config), _half(dtype, config)) if config.halves == 2 else (_half(dtype, config),)
-    tiles = Tiles(halves, ring.tiles(rope_dtype, STAGES, TILE, ROPE) if config.rope else (), validity)
+    mantissas = ring.vectors(GROUPS * STAGES, TILE) if config.mantissas else ()
+    tiles = Tiles(halves, ring.tiles(rope_dtype, STAGES, TILE, ROPE) if config.rope else (), validity, mantissas)
     # With a 16-bit rope tile there is no room for the probabilities, but they are its size, and it is dead by then.
     PROBS: gl.constexpr = gl.float16 if config.fp8 else dtype
     if config.rope and rope_dtype.primitive_bitwidth == 16:
         matrices = reinterpret(tiles.ropes, PROBS, tiles.ropes.shape, tiles.ropes.layout)
     else:
-        matrices = ring.tiles(PROBS, STAGES, ROWS, TILE)
+        matrices = ring.tiles(PROBS, STAGES, config.rows if config.narrow else ROWS, TILE)
     probs = Probabilities(matrices, ring.vectors(STAGES, ROWS), ring.vectors(STAGES, ROWS), ring.barriers(STAGES))
     return _query(batch, dtype, rope_dtype, config), tiles, probs
 
@@ -132,12 +145,13 @@ def _query_part(dtype: gl.constexpr, WIDTH: gl.constexpr, config: HopperDecodeCo
     if config.widen and dtype == gl.float8e4nv:
         return ring.tiles(gl.float16, 2, config.rows, WIDTH // 2)
     else:
-        return ring.tiles(dtype, 1, config.rows if config.widen else ROWS, WIDTH)
+        return ring.tiles(dtype, 1, config.rows if config.widen or config.narrow else ROWS, WIDTH)
 
 
 @gluon.jit
 def _half(dtype: gl.constexpr, config: HopperDecodeConfig) -> Half:
-    FILLERS: gl.constexpr = 1 if config.box > 0 else 128  # Each thread of a gather arrives for its own copies.
+    GATHERS: gl.constexpr = config.box == 0 and config.ahead == 0
+    FILLERS: gl.constexpr = 128 if GATHERS else 1  # Each thread of a gather arrives for its own copies.
     latents = ring.tiles(dtype, config.stages, TILE, HALF)
     scales = ring.vectors(2 * config.stages, TILE) if config.packed else ()
     folded = ring.tiles(gl.bfloat16, 2, config.rows, TILE) if config.packed else ()

@@ -22,9 +22,12 @@ def zeros(ROWS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def add_tile(sums: gl.tensor, half: Half, probs: Probabilities, turn: Turn) -> gl.tensor:
+def add_tile(sums: gl.tensor, half: Half, probs: Probabilities, turn: Turn, LEAN: gl.constexpr) -> gl.tensor:
+    """With `LEAN` the probabilities stay in shared memory, which leaves 16 registers to a loader that needs them."""
     ring.wait_ready(probs.scored, turn)
-    matrix = probs.matrices.index(turn.stage).load(gl.DotOperandLayout(0, SUMS, 2))
+    matrix = probs.matrices.index(turn.stage)
+    if not LEAN:
+        matrix = matrix.load(gl.DotOperandLayout(0, SUMS, 2))
     sums = decay_rows(sums, probs.decays.index(turn.stage).load(gl.SliceLayout(1, SUMS)))
     return warpgroup_mma_wait(0, deps=[warpgroup_mma(matrix, half.latents.index(turn.stage), sums, is_async=True)])
 

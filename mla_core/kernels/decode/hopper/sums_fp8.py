@@ -47,13 +47,9 @@ def add_strips(
     a, b, c, d = sums
 
     ring.wait_ready(half.filled, turn)
-    EARLY: gl.constexpr = reweigh is None or ROWS < 64  # Or there are no registers to hold them meanwhile.
-    if EARLY:
-        values = widen(_pairs(strips.index(0), 0, SUMS))
+    values = widen(_pairs(strips.index(0), 0, SUMS))
     ring.wait_ready(probs.scored, turn)
     first, second = (matrix, matrix) if reweigh is None else reweigh(matrix, half, turn)
-    if not EARLY:
-        values = widen(_pairs(strips.index(0), 0, SUMS))
     if gl.min(decays.load(ACROSS_A_WARP), 0) < 1:
         decay = decays.load(gl.SliceLayout(0, SUMS))[None, :]
         a, b, c, d = a * decay, b * decay, c * decay, d * decay

@@ -99,8 +99,10 @@ def _add_tile(
 ) -> gl.base_value:
     if config.fp8:
         return (packed.add_tile if config.packed else sums_fp8.add_tile)(sums, half, probs, turn)
+    elif HEIGHT == 64:
+        return sums_16bit.add_tile(sums, half, probs, turn, config.ahead > 0)
     else:
-        return (sums_16bit.add_tile if HEIGHT == 64 else sums_narrow.add_tile)(sums, half, probs, turn)
+        return sums_narrow.add_tile(sums, half, probs, turn)
 
 
 @gluon.jit
