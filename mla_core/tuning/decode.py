@@ -198,9 +198,10 @@ def _hopper_dequantised(
     spec: CacheSpec, rows: int, few_rows: int, query_dtype: torch.dtype, sparse: bool
 ) -> HopperDecodeConfig:
     sizes, slack = (2, spec.rope_dim > 0, rows, 0), SLACK if rows == 64 else 0
-    loader: dict[str, Any] = {"box": 0, "in_flight": 0, "lanes": 0, **BUDGETS[f"dequantised {rows}"]}
-    scorer: dict[str, Any] = {"narrow": rows < 64, "mantissas": spec.fields.scales.dtype == torch.float32}
-    return HopperDecodeConfig(False, *sizes, False, stages=2, slack=slack, **loader, **scorer)
+    mantissas, budget = spec.fields.scales.dtype == torch.float32, BUDGETS[f"dequantised {rows}"]
+    return HopperDecodeConfig(
+        False, *sizes, False, box=0, stages=2, in_flight=0, slack=slack, narrow=rows < 64, mantissas=mantissas, **budget
+    )
 
 
 HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed} | dict.fromkeys(

@@ -192,6 +192,7 @@ INDEXES = [
     Index("sm86", 100),
     Index("sm89", 32, 16),
     Index("sm90", 32, all_ops=True),
+    Index("sm90", 64),
     Index("sm100", 64),
     Index("sm120", 6, 7),
     Index("gfx942", 64),

@@ -100,9 +100,9 @@ def test_the_projections(call, compiled):
 @each([], matrix.INDEXES)
 def test_the_indexer(call, compiled):
     kernels = compiled(call.arch, index, *call[1:])
-    assert len(kernels) == (7 if call.all_ops else 4)
+    assert len(kernels) == (6 if call.all_ops else 3)
     for kernel in (kernels["fill_lists"], kernels.get("score_rows", kernels["fill_lists"])):
-        assert len(kernel.sum_layouts) == 1, "a token's heads are summed in an order that depends on its place"
+        assert not kernel.sum_layouts, "the compiler chooses the order in which a token's heads are summed"
         assert bool(kernel.wgmma_loops) == (call.arch == "sm90")
         assert not count(kernel.wgmma_loops, "^(LDL|STL)"), "a wgmma loop spills"
 

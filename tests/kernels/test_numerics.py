@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from mla_core.formats.elements import EXPONENT, FP4, to_float, to_fp4
-from mla_core.kernels.common.numerics import WIDEN_FOUR, narrow, narrow_fp4, widen, widen_exponents, widen_fp4
+from mla_core.kernels.common.numerics import (
+    WIDEN_FOUR,
+    WIDEN_TO_BFLOAT16,
+    narrow,
+    narrow_fp4,
+    widen,
+    widen_exponents,
+    widen_fp4,
+)
 from mla_core.runtime.launch import operand
 
 FP8 = torch.float8_e4m3fn
@@ -78,6 +86,11 @@ def multiply_halves(*words):
     return (first * second).view(numpy.uint32)
 
 
+def multiply_add_bfloat16(*words):
+    a, b, c = torch.tensor(numpy.array(numpy.broadcast_arrays(*words), numpy.uint32)).view(torch.bfloat16).double()
+    return (a * b + c).bfloat16().view(torch.uint32).numpy()
+
+
 PTX = {
     "mov.b32": int,
     "prmt.b32": permute_bytes,
@@ -85,21 +98,24 @@ PTX = {
     "and.b32": numpy.bitwise_and,
     "or.b32": numpy.bitwise_or,
     "add.u32": numpy.add,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "mul.rn.f16x2": multiply_halves,
+    "fma.rn.bf16x2": multiply_add_bfloat16,
 }
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_the_ptx_of_sm80_widens_every_code_beside_every_other():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_ptx_of_sm80_widens_every_code_beside_every_other(dtype):
     """The interpreter runs no PTX, so this does. Each pair of codes comes in each two of the four places."""
     pairs = torch.cartesian_prod(*[torch.arange(256, dtype=torch.uint8)] * 2)
     codes = torch.cat([pairs[:, [0, 1, 0, 1]], pairs[:, [0, 0, 1, 1]]]).contiguous()
     registers = {"$2": codes.numpy().view(numpy.uint32)[:, 0]}
-    for instruction in WIDEN_FOUR.value.split(";")[1:-1]:
+    for instruction in (WIDEN_FOUR if dtype == torch.float16 else WIDEN_TO_BFLOAT16).value.split(";")[1:-1]:
         opcode, target, *sources = instruction.replace(",", " ").split()
         registers[target] = PTX[opcode](*(registers[name] if name in registers else int(name, 0) for name in sources))
-    got = numpy.stack([registers["$0"], registers["$1"]], 1).view(numpy.float16)
-    assert_identical(torch.tensor(got), codes.view(FP8))
+    got = numpy.stack([registers["$0"], registers["$1"]], 1)
+    assert_identical(torch.tensor(got).view(dtype), codes.view(FP8))
 
 
 def test_every_fp4_pair_and_exponent_widens_exactly(device):

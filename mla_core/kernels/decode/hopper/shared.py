@@ -37,7 +37,7 @@ class HopperDecodeConfig(NamedTuple):
     slack: float  # See `softmax.update`.
     value_registers: int
     loader_registers: int
-    lanes: int  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
+    lanes: int = 0  # Threads along a key in a gather. More make whole cache lines, and hold more addresses each.
     packed: bool = False  # A kind of `fp8`; see `packed.py`.
     narrow: bool = False  # Whether a 16-bit tile's scores are transposed too, and so cost only `rows`.
     ahead: int = 0  # Strips of FP8 in the loader's registers, if it dequantises; see `dequantise.py`.
