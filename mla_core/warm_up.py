@@ -18,7 +18,7 @@ from mla_core.expanded.plan import ExtendPlan
 from mla_core.expanded.prefill import check_head_dims, prefill
 from mla_core.runtime import checks
 from mla_core.tuning.decode import BLOCK_ROWS
-from mla_core.tuning.projection import LEAST_TOKENS
+from mla_core.tuning.projection import BATCHES
 
 
 def warm_up(
@@ -64,7 +64,8 @@ def warm_up(
     # An FP8 query would not say what dtype the result has.
     endings = [(1, {"out": zeros(1, heads, spec.value_width, dtype=dtype)})]
     if w_uv is not None:
-        endings += [(tokens, {"w_uv": w_uv}) for tokens in LEAST_TOKENS if sparse or tokens <= builder.max_tokens]
+        batches = BATCHES if sparse else sorted({min(tokens, builder.max_tokens) for tokens in BATCHES})
+        endings += [(tokens, {"w_uv": w_uv}) for tokens in batches]
     for tokens, ending in endings:
         q = zeros(tokens, heads, spec.width, dtype=query_dtype)
         options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, **ending}
@@ -127,7 +128,10 @@ def _update(
     update = functools.partial(update_cache, cache, *keys, rotary=rotary, positions=positions, q_scale=q_scale)
     update(zeros(1, heads, spec.latent_dim), q_rope)
     if w_uk is not None:
-        update(zeros(1, heads, w_uk.shape[1]), q_rope, w_uk=w_uk)
+        for tokens in (BATCHES[0], BATCHES[-1]):
+            new = (x.expand(tokens, *x.shape[1:]) for x in (*keys[1:], zeros(1, heads, w_uk.shape[1]), q_rope))
+            options: dict[str, Any] = {"rotary": rotary, "positions": positions.repeat(tokens), "q_scale": q_scale}
+            update_cache(cache, keys[0], *new, w_uk=w_uk, static_w_uk=True, **options)
 
 
 def _decode(

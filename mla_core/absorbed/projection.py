@@ -1,11 +1,13 @@
 """W_UV, with which `decode` and `sparse_attention` turn attended latents into each head's values."""
 
 import torch
+import triton
 
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.combine.partials import PlanShape
-from mla_core.kernels.combine.project import merge_and_project, project_values
+from mla_core.kernels.combine.hopper_project import hopper_project
+from mla_core.kernels.combine.partials import LANES, MergeConfig
+from mla_core.kernels.combine.project import portable_project, project_values
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pieces import Batch
 from mla_core.kernels.common.projection import matrices_of, programs
@@ -34,27 +36,30 @@ def project(latents: torch.Tensor, w_uv: torch.Tensor, out: torch.Tensor) -> Non
     """Only straight after attention: the kernel reads `w_uv` before it waits for the one in front."""
     if tokens := len(latents):
         gpu = devices.describe(out.device)
-        config = tuning.projection_config(w_uv.shape, gpu)
+        config, run, warps, stages = tuning.projecting(tokens, w_uv.shape, gpu)
         arguments = (rows_of(latents), matrices_of(w_uv), rows_of(out), tokens, constants(config))
-        options = {"num_warps": tuning.WARPS, "num_stages": 1, **gpu.overlap}
-        launch(project_values, (programs(config, tokens),), out.device, *arguments, **options)
+        options = {"num_warps": warps, "num_stages": stages, **gpu.overlap}
+        launch(project_values, (programs(config, tokens, run),), out.device, *arguments, **options)
 
 
-def project_partials(
+def merge_and_project(
     batch: Batch,
     cache: KVCache,
     attended: Output,
     w_uv: torch.Tensor,
     out: torch.Tensor,
     decode: DecodeConfig,
-    config: tuning.MergeConfig,
+    tiles: tuning.Launch,
+    hopper: bool,
 ) -> None:
     """Takes the place of a balanced plan's merge, and of `project` after it."""
-    gpu = devices.describe(out.device)
-    shape = PlanShape(decode.workers, decode.combine.block_rows, decode.combine.rows, batch.mode.sharing)
-    operands = (batch.plan, len(out), attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
-    tiles, grid = map(constants, (config.projection, config.lanes, shape)), (programs(config.projection, len(out)),)
-    options = {"num_warps": config.warps, "num_stages": 1, **gpu.overlap}
+    gpu, blocks = devices.describe(out.device), decode.combine
+    config, run, warps, loads = tiles
+    plan = (decode.workers, triton.next_power_of_2(decode.workers), blocks.block_rows, batch.mode.sharing)
+    merge = MergeConfig(*plan, LANES.value // config.tokens, loads)
+    operands = (batch.plan, len(out), blocks.rows, attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
+    options = {"num_warps": warps, "num_stages": 1, **gpu.overlap}
     if gpu.is_nvidia:  # Left to itself, ptxas makes room for a second program, and so keeps fewer loads in flight.
-        options["maxnreg"] = min(2048 // config.warps, 255)
-    launch(merge_and_project, grid, out.device, *operands, *tiles, **options)
+        options["maxnreg"] = min(2048 // warps, 255)
+    kernel, grid = hopper_project if hopper else portable_project, (programs(config, len(out), run),)
+    launch(kernel, grid, out.device, *operands, constants(config), constants(merge), **options)

@@ -67,7 +67,13 @@ class Chain(Batch):
     ) -> torch.Tensor:
         cache, new = self.cache(layer), (self.slots, latent, k_rope, q_nope, q_rope)
         q = mla.update_cache(
-            cache, *new, rotary=self.rotary, positions=self.positions, q_scale=self.q_scale, w_uk=self.w_uk[layer]
+            cache,
+            *new,
+            rotary=self.rotary,
+            positions=self.positions,
+            q_scale=self.q_scale,
+            w_uk=self.w_uk[layer],
+            static_w_uk=True,
         )
         return mla.decode(q, cache, self.step, scale=SCALE, q_scale=self.q_scale, w_uv=self.w_uv[layer])
 

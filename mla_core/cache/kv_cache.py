@@ -22,7 +22,7 @@ from mla_core.runtime.compile import opaque
 from mla_core.runtime.composite import Composite
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, operand
 from mla_core.tuning import copying
-from mla_core.tuning.projection import projection_config
+from mla_core.tuning.projection import absorbing
 
 _NO_SLOT = -1
 
@@ -230,22 +230,26 @@ def launch_store(
     positions: torch.Tensor | None = None,
     q_factor: torch.Tensor | None = None,
     w_uk: torch.Tensor | None = None,
+    static_w_uk: bool = False,
 ) -> None:
     """The one launch of `KVCache.write`, `update_cache` and `update_cache_`."""
     tokens = latent.shape[0]
     if not tokens:
         return
     in_place, gpu = queries is not None and queries.out is None, devices.describe(cache.device)
-    rope_rows, projection = in_place or w_uk is not None, None if w_uk is None else projection_config(w_uk.shape, gpu)
-    config, absorbers = copying.store(cache.spec, rope_rows), programs(projection, tokens) if projection else 0
-    rows = 0 if rope_rows and not cache.spec.rope_dim else tokens * heads
-    grid = (absorbers + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
+    config, stages, absorbers = copying.store(cache.spec, in_place), 1, (0, 0, None)
+    if w_uk is not None:
+        projection, run, _, stages = absorbing(tokens, w_uk.shape, gpu)
+        config = copying.store_beside_product(cache.spec, projection.tokens)
+        absorbers = (programs(projection, tokens, run), run, constants(projection))
+    rows = 0 if w_uk is not None and not cache.spec.rope_dim else tokens * heads
+    grid = (absorbers[0] + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
     keys, matrices = NewKeys(rows_of(latent), rows_of(k_rope)), None if w_uk is None else matrices_of(w_uk)
     operands = (cache.pool, keys, queries, matrices, rotation, slots, positions, q_factor)
     bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
-    tiles = (constants(projection), heads, config.keys, config.rows, in_place)
-    sizes = (tokens, slots.shape[0], skip_slot, *bounds, absorbers, *tiles)
-    launch(store_kernel, grid, cache.device, *operands, *sizes, num_warps=config.warps, num_stages=1, **gpu.overlap)
+    sizes = (tokens, slots.shape[0], skip_slot, *bounds, *absorbers, static_w_uk, heads, config.keys, config.rows)
+    options = {"num_warps": config.warps, "num_stages": stages, **gpu.overlap}
+    launch(store_kernel, grid, cache.device, *operands, *sizes, in_place, **options)
 
 
 def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:

@@ -61,6 +61,7 @@ def update_cache(
     skip_slot: int | None = None,
     out: torch.Tensor | None = None,
     w_uk: torch.Tensor | None = None,
+    static_w_uk: bool = False,
 ) -> torch.Tensor:
     """Stores the tokens' keys and returns their queries, `[T, H, R + E]`, with both rope parts rotated. One launch.
 
@@ -71,6 +72,7 @@ def update_cache(
     without, it has the dtype of `out`, or else of `q_latent`.
 
     With `w_uk`, `[H, N, R]`, the query's first part is `[T, H, N]`, and the same launch absorbs each head's matrix.
+    `static_w_uk` promises that no kernel which may still be running writes it, so it is loaded while those end.
     """
     checks.instance("cache", cache, KVCache)
     spec, device = cache.spec, cache.device
@@ -80,6 +82,7 @@ def update_cache(
         "q_latent", q_latent, (tokens, "heads", spec.latent_dim if w_uk is None else "N"), checks.FLOATS, device
     )
     _, heads, depth = q_latent.shape
+    checks.instance("static_w_uk", static_w_uk, bool)
     if w_uk is not None:
         checks.dtype("q_latent's dtype, with w_uk,", q_latent.dtype, checks.FLOATS[: 3 if device.type == "cpu" else 2])
         checks.integer("q_latent's head count, with w_uk,", heads, 1)
@@ -119,6 +122,7 @@ def update_cache(
         positions=positions,
         q_factor=q_factor,
         w_uk=w_uk,
+        static_w_uk=static_w_uk and w_uk is not None,
     )
     return out
 

@@ -222,7 +222,8 @@ def _store_and_absorb(
     w_uk, w_uv = weight.split([weight.shape[1] - out.shape[2], out.shape[2]], 1)
     q_nope, q_rope = q.split([w_uk.shape[1], cache.spec.rope_dim], -1)
     if len(q) <= max_projected_tokens(cache.spec, len(weight), cache.device) and not step.builder.batch_invariant:
-        q = update_cache(cache, slots, latent, k_rope, q_nope, q_rope, rotary=rotary, positions=positions, w_uk=w_uk)
+        new = (slots, latent, k_rope, q_nope, q_rope)
+        q = update_cache(cache, *new, rotary=rotary, positions=positions, w_uk=w_uk, static_w_uk=True)
         decode(q, cache, step, scale=scale, out=out, w_uv=w_uv.mT)
     else:
         update_cache_(cache, slots, latent, k_rope, q_rope, rotary=rotary, positions=positions)

@@ -204,17 +204,22 @@ def sharing(draw: Draw, *, spec: mla.CacheSpec, rows: int = 16, replay: bool = F
 
 def projections(draw: Draw, *, spec: mla.CacheSpec, heads: int, nope: int, value: int) -> None:
     """From the unabsorbed query to each head's values, with the weights as views of one `kv_b_proj`."""
-    w_uk, w_uv = (draw.normal(heads, nope + value, spec.latent_dim) / nope**0.5).split([nope, value], 1)
-    requests = 1 + draw.length(300 if draw.device.type == "cuda" else 2, 32)
-    kv_lens = [draw.length(500) for _ in range(requests)]
+    weights = (draw.normal(heads, nope + value, spec.latent_dim) / nope**0.5).split([nope, value], 1)
+    _project(draw, spec, 1 + draw.length(3, 2), *weights)
+    if draw.device.type == "cuda":  # A large batch takes other kernels.
+        _project(draw, spec, 33 + draw.length(268, 32), *weights)
+
+
+def _project(draw: Draw, spec: mla.CacheSpec, requests: int, w_uk: torch.Tensor, w_uv: torch.Tensor) -> None:
+    (heads, nope, _), kv_lens = w_uk.shape, [draw.length(500) for _ in range(requests)]
     case = DecodeCase(spec, heads, kv_lens, 1, draw.device, query_dtype=torch.bfloat16, seed=draw.number)
     q_nope, q_rope = draw.normal(requests, heads, nope + spec.rope_dim).split([nope, spec.rope_dim], -1)
     latent, k_rope = draw.normal(requests, spec.width).split([spec.latent_dim, spec.rope_dim], 1)
     mla.update_cache(case.cache, draw.integers([-1] * requests), latent, k_rope, q_nope, q_rope, w_uk=w_uk, out=case.q)
     error = relative_error(case.q, torch.cat([per_head(q_nope, w_uk), q_rope.float()], -1))
     assert error <= BOUND / 2, f"the absorbed query has a relative error of {error:.5f}"
-    error = relative_error(case.decode(w_uv=w_uv.mT, out=None)[0], per_head(case.decode()[0], w_uv.mT))
-    assert error <= BOUND / 2, f"the projection has a relative error of {error:.5f}"
+    error = relative_error(case.decode(w_uv=w_uv.mT, out=None)[0], per_head(case.expected()[0], w_uv.mT))
+    assert error <= BOUND, f"the projected result has a relative error of {error:.5f}"
 
 
 def prefill(draw: Draw, **options: Any) -> None:

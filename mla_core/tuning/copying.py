@@ -1,6 +1,6 @@
 """Tiles for the kernels that only move rows or indices.
 
-None depends on the number of tokens, so none of them compiles again for another batch.
+None depends on the number of tokens by itself, so none of them compiles again for another batch.
 """
 
 from typing import NamedTuple
@@ -30,14 +30,19 @@ class MergeConfig(NamedTuple):
     warps: int
 
 
-def store(spec: CacheSpec, rope_rows: bool) -> StoreConfig:
+def store(spec: CacheSpec, in_place: bool) -> StoreConfig:
     """One or two 16-byte loads a thread: more make a small batch wait, and fewer leave a large one short of bandwidth.
 
-    With `rope_rows`, a row is only a rope part. At one load a thread, each pair meets its angle with no shuffle.
+    A row rotated in place is only a rope part. At one load a thread, each pair meets its angle with no shuffle.
     """
     widest = max(spec.latent_dim, spec.rope_dim)
-    rows = 1024 // spec.rope_dim if rope_rows and spec.rope_dim else 2048 // widest
-    return StoreConfig(keys=1024 // widest, rows=rows, warps=4)
+    return StoreConfig(keys=1024 // widest, rows=1024 // spec.rope_dim if in_place else 2048 // widest, warps=4)
+
+
+def store_beside_product(spec: CacheSpec, tile: int) -> StoreConfig:
+    """Rows are rope parts here too. Every program has the product's shared memory, so with its tile they take more."""
+    times = (tile // 16) ** 2 // 2 or 1
+    return StoreConfig(store(spec, False).keys * min(times, 4), 1024 // max(spec.rope_dim, 16) * times, warps=4)
 
 
 def gather(spec: CacheSpec) -> GatherConfig:

@@ -1,47 +1,80 @@
-"""Tiles for the products with W_UK and W_UV."""
+"""Tiles for the products with W_UK and W_UV.
+
+Those of `absorbing` and `projecting` vary with the batch only on Hopper, where all of them give a row the same bits.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 
-from mla_core.kernels.combine.project import Lanes
 from mla_core.kernels.common.projection import ProjectionConfig
 from mla_core.runtime.devices import Device
 
 MAX_WIDTH = 512  # Of a head's nope part, or its value.
-LEAST_TOKENS = (1, 2, 17)  # For which `w_uv` takes each of its kernels.
-WARPS = 4
-STRIP_VALUES = 16384
+FEW_TOKENS = 16  # Up to here, a launch only waits for the matrices.
+MERGED_TOKENS = 4  # With 8, one long request among short ones would leave its partials to a single lane.
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)  # So many decodes meet every config between them.
 
 
-class MergeConfig(NamedTuple):
-    projection: ProjectionConfig
-    lanes: Lanes
+class Launch(NamedTuple):
+    config: ProjectionConfig
+    run: int  # The tokens of a program.
     warps: int
+    depth: int  # Of its pipeline: Triton's stages, or the partials that a lane has in flight.
 
 
-def projection_config(matrices: Sequence[int], device: Device) -> ProjectionConfig:
-    """It does not depend on the number of tokens, so neither do a row's bits.
+def absorbing(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
+    """A program holds a strip of W_UK, and takes a run of tokens past it. About two programs share an SM."""
+    heads, depth, width = matrices
+    many = tokens > FEW_TOKENS and device.arch == "sm90"
+    columns = _fit(128 if many or heads > 32 else 64, width, 16384 // _padded(depth))
+    tile = 64 if many else 16 if device.arch == "sm90" or not device.is_nvidia else 32
+    runs = max(2 * device.processors // (heads * triton.cdiv(width, columns)), 1)
+    stages = 3 if many and depth <= 256 else 1
+    return Launch(
+        ProjectionConfig(heads, depth, width, columns, tile), tile * triton.cdiv(tokens, tile * runs), 4, stages
+    )
 
-    A small batch only waits for the matrices, so few heads take narrower strips, which spread over more SMs.
+
+def projecting(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
+    """For latents that are merged already. A program takes one tile."""
+    heads, depth, width = matrices
+    if device.arch != "sm90":
+        columns, tile, step, stages = 64, 32, 64, 2
+    elif tokens > 64:
+        columns, tile, step, stages = 128, 64, 64, 4
+    else:
+        columns, tile, step, stages = 64, 64, 128, 4
+    return Launch(ProjectionConfig(heads, depth, width, _fit(columns, width), tile, min(step, depth)), tile, 4, stages)
+
+
+def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, hopper: bool) -> Launch | None:
+    """For a launch that also merges; or None if it would take more than one wave, where two launches are faster.
+
+    A program takes more tokens, up to `MERGED_TOKENS`, until half of the SMs are free for the next kernel. But not more
+    than there are requests: the tokens of few requests have many partials each.
     """
     heads, depth, width = matrices
-    values = STRIP_VALUES // 2 if heads <= 32 else STRIP_VALUES
-    columns = min(values // max(triton.next_power_of_2(depth), 16), max(triton.next_power_of_2(width), 16), 128)
-    return ProjectionConfig(heads, depth, width, columns, tokens=32 if device.is_nvidia else 16, run=128)
-
-
-def merge_config(tokens: int, matrices: Sequence[int], device: Device) -> MergeConfig | None:
-    """None where a merge of its own is faster."""
-    if tokens >= LEAST_TOKENS[-1]:
+    room = 64 if device.arch == "cpu" else device.processors
+    columns = _fit(128 if hopper and heads * triton.cdiv(width, 64) > room else 64 if device.is_nvidia else 32, width)
+    strips, tile = heads * triton.cdiv(width, columns), 1
+    while tile < min(requests, MERGED_TOKENS) and 2 * strips * triton.cdiv(tokens, tile) > room:
+        tile *= 2
+    if strips * triton.cdiv(tokens, tile) > room or tokens > 2 * FEW_TOKENS:
         return None
-    heads, depth, width = matrices
-    tile, lanes = (1, Lanes(8, 9)) if tokens == 1 else (4, Lanes(2, 12))
-    columns = min(64, max(triton.next_power_of_2(width), 16))
-    return MergeConfig(ProjectionConfig(heads, depth, width, columns, tile, tile), lanes, 16)
+    loads = (3 if tile == 1 else 5) if columns == 128 else 9
+    return Launch(ProjectionConfig(heads, depth, width, columns, tile), tile, 8, loads)
 
 
 def most_tokens(heads: int, device: Device) -> int:
     """See `mla-core bench projections`, which has been run only on Hopper. A CPU takes its paths, to test them."""
-    return 64 if device.arch in ("sm90", "cpu") else 0
+    return min(4096 // heads, 128) if device.arch in ("sm90", "cpu") else 0
+
+
+def _padded(size: int) -> int:
+    return max(triton.next_power_of_2(size), 16)
+
+
+def _fit(columns: int, width: int, most: int = MAX_WIDTH) -> int:
+    return min(columns, _padded(width), most)

@@ -1,5 +1,7 @@
 """`update_cache(w_uk=)` and attention's `w_uv=`, beside the chain of ops and `torch.bmm` that they replace."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,9 +10,11 @@ from mla_core.reference.projection import per_head
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase, SparseCase, poisoned
 from mla_core.testing.measures import relative_error, same_bits
+from mla_core.testing.offline import GPUS
 from mla_core.testing.pools import junk_cache, same_bytes
 from mla_core.testing.sharing import SharingCase, groups_of
 from mla_core.testing.variants import record_variants
+from mla_core.tuning import projection as tuning
 
 pytestmark = pytest.mark.usefixtures("seed")
 
@@ -116,7 +120,7 @@ def test_a_small_step_takes_three_launches(device):
     with record_variants() as launched:
         q = mla.update_cache(case.cache, case.slots[0][-1:], latent, k_rope, *case.q[..., :32].chunk(2, -1), w_uk=w_uk)
         case.decode(step, q=q, w_uv=w_uv, out=None)
-    assert sorted(name for name, _ in launched) == ["merge_and_project", "portable_decode", "store_kernel"]
+    assert sorted(name for name, _ in launched) == ["portable_decode", "portable_project", "store_kernel"]
 
 
 def test_sparse_attention_projects_into_a_strided_out_and_keeps_nan(device, kernels):
@@ -170,3 +174,52 @@ def test_update_cache_absorbs_the_query(tokens, heads, nope, rope, q_scale, devi
     # The product is rounded once, from float32. Only the order of its sum can move a value, by one step.
     torch.testing.assert_close(q, want, rtol=2**-3 if q_scale else 2**-7, atol=1e-5, equal_nan=True)
     assert (q != want).sum() - want.isnan().sum() < q.numel() / 100
+
+
+def test_an_absorbed_query_has_the_same_bits_in_any_batch(device):
+    """On Hopper the tiles, and with them the kind of product, change with the number of tokens."""
+    cache, w_uk = mla.KVCache.allocate(SPEC, 1, device), matrices(2, 128, 16, device)[0]
+    q = torch.randn(130, 2, 128 + E, device=device).to(BF16)
+    no_keys = torch.zeros(0, dtype=torch.int64, device=device), *q.new_zeros(130, R + E).split([R, E], -1)
+
+    def absorb(tokens, **options):
+        new = (x[:tokens] for x in (*no_keys, *q.split([128, E], -1)))
+        return mla.update_cache(cache, *new, w_uk=w_uk, **options)
+
+    among = absorb(130)
+    assert all(same_bits(absorb(tokens, static_w_uk=True), among[:tokens]) for tokens in (1, 16, 17))
+
+
+@pytest.mark.gpu
+def test_a_matrix_that_the_kernel_in_front_writes_takes_effect(device):
+    """That kernel is one of ours, and so lets the next one start early."""
+    cache, slots = mla.KVCache.allocate(SPEC, 1, device), torch.zeros(0, dtype=torch.int64, device=device)
+    normal = functools.partial(torch.randn, dtype=BF16, device=device)
+    source, room = normal(128, 128, R + E), normal(128, 128, R + E)
+    new, q = normal(128, R + E).split([R, E], -1), normal(1, 128, 128 + E).split([128, E], -1)
+
+    def write_and_absorb():
+        mla.update_cache(cache, slots, *new, *source.split([R, E], -1), out=room)
+        return mla.update_cache(cache, slots, *(x[:1] for x in new), *q, w_uk=room[..., :R])
+
+    write_and_absorb()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        absorbed = write_and_absorb()
+    for _ in range(10):
+        source.normal_()
+        graph.replay()
+        assert relative_error(absorbed[..., :R], per_head(q[0], source[..., :R])) < 0.002
+
+
+@pytest.mark.parametrize("matrices", [(2, 512, 128), (12, 512, 128), (20, 512, 256), (64, 512, 128), (128, 512, 128)])
+def test_the_batches_of_a_warm_up_meet_every_config(matrices):
+    def configs(batches):
+        found, gpu = set(), GPUS["sm90"]
+        for tokens, requests in batches:
+            tiles = tuning.merging(tokens, requests, matrices, gpu, True) or tuning.projecting(tokens, matrices, gpu)
+            found |= {tiles.config, tuning.absorbing(tokens, (matrices[0], 128, 512), gpu).config}
+        return found
+
+    longest = max(64 // matrices[0], 1)
+    warmed = configs((tokens, -(-tokens // new)) for tokens in tuning.BATCHES for new in (1, longest))
+    assert configs((requests * new, requests) for requests in range(1, 300) for new in (1, 2, 4, 50)) == warmed

@@ -78,7 +78,7 @@ def test_a_sparse_layer_gets_its_kernels_and_no_others(spec, heads, q_scale, len
         if head_dims:
             starts = torch.tensor([0, 2, 7], dtype=torch.int32, device=device)
             mla.prefill(normal(7, heads, 96), normal(7, heads, 96), normal(7, heads, 64), starts, starts, scale=0.1)
-    assert len(served) >= 3
+    assert len(served) >= 2  # Attention, which plans for itself, and its merge.
     assert served == warmed
 
 

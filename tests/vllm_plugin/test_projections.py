@@ -12,7 +12,7 @@ from tests.vllm_plugin import models
 
 pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
-THREE_LAUNCHES = ("store_kernel", "merge_and_project")
+THREE_LAUNCHES = ("store_kernel", "hopper_project")
 
 
 def with_other_up_projections(model, path):

@@ -32,8 +32,8 @@ from mla_core.kernels.common.projection import (
     Matrices,
     ProjectionConfig,
     Strip,
-    end_of,
     load_strip,
+    locate,
     multiply,
     prefetch_strip,
 )
@@ -69,7 +69,7 @@ class Positions(NamedTuple):
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "slot_count", "skip_slot", "capacity", "max_positions", "absorbers"],
+    do_not_specialize=["tokens", "slot_count", "skip_slot", "capacity", "max_positions", "absorbers", "run"],
     do_not_specialize_on_alignment=["slots", "positions", "q_factor"],
 )
 def store_kernel(
@@ -87,23 +87,26 @@ def store_kernel(
     capacity: tl.tensor,
     max_positions: tl.tensor,
     absorbers: tl.tensor,
-    projection: ProjectionConfig | None,
+    run: tl.tensor,
+    projection: ProjectionConfig,
+    STATIC_W_UK: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     IN_PLACE: tl.constexpr,
 ) -> None:
     program, key_programs = tl.program_id(0) - absorbers, tl.cdiv(tokens, KEYS)
-    if projection is not None and program < 0:
-        prefetch_strip(w_uk, tl.program_id(0), projection)  # The kernel in front may yet write it.
-    # In this order, a kernel that starts early finds everything before this one complete.
-    await_previous_kernel()
-    admit_next_kernel()
-
     where = Positions(positions, max_positions)
-    if projection is not None and program < 0:
-        strip = load_strip(w_uk, tl.program_id(0), projection)
-        for first in range(strip.first_token, end_of(strip, tokens, projection), projection.tokens):
+    if w_uk is None:  # In this order, a kernel that starts early finds everything before this one complete.
+        await_previous_kernel()
+    admit_next_kernel()  # With `w_uk` the next is attention, which then fetches its first keys during the product.
+    if w_uk is not None and program >= 0:
+        await_previous_kernel()
+
+    if w_uk is not None and program < 0:
+        strip = _await_strip(w_uk, projection, STATIC_W_UK)
+        begin = locate(tl.program_id(0), projection)[1] * run
+        for first in range(begin, tl.minimum(begin + run, tokens), projection.tokens):
             owner = first + tl.arange(0, projection.tokens)[:, None]
             kept = load_slots(slots, owner, slot_count, skip_slot) < capacity
             _absorb(queries, strip, q_factor, owner, owner < tokens, kept, projection)
@@ -250,6 +253,18 @@ def _prepare_queries(
             put(target + column, weigh(latent, q_factor, token, live), scale, live)
         if pool.rope.width > 0:
             put(target + pool.latent.width + rope_column, weigh(rope, q_factor, token, live), scale, live)
+
+
+@triton.jit
+def _await_strip(w_uk: Matrices, config: ProjectionConfig, STATIC: tl.constexpr) -> Strip:
+    """Unless the matrix is static, the kernel in front may yet write it. Fetching it into L2 is safe even so."""
+    if not STATIC:
+        prefetch_strip(w_uk, tl.program_id(0), config)
+        await_previous_kernel()
+    strip = load_strip(w_uk, tl.program_id(0), config)
+    if STATIC:
+        await_previous_kernel()
+    return strip
 
 
 @triton.jit

@@ -6,107 +6,87 @@ waited for it.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from mla_core.kernels.combine.partials import Partials, PlanShape, find_partials, nth_of
-from mla_core.kernels.common import operands, pieces, softmax
+from mla_core.kernels.combine.partials import LANES, Lanes, MergeConfig, find_runs, in_two_terms, merge_lanes
+from mla_core.kernels.common import pieces
 from mla_core.kernels.common.numerics import dot, narrow, scalar
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel
-from mla_core.kernels.common.projection import Matrices, ProjectionConfig, Strip, end_of, load_strip, multiply
+from mla_core.kernels.common.projection import (
+    Matrices,
+    ProjectionConfig,
+    address,
+    load_strip,
+    locate,
+    multiply,
+    prefetch_strip,
+)
 from mla_core.kernels.common.rows import Rows, row_start
-from mla_core.kernels.common.softmax import Softmax
-
-
-class Lanes(NamedTuple):
-    """How a row's partials are dealt to threads. They meet only once, after their last partial."""
-
-    per_row: int
-    loads: int  # That a lane has in flight.
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_values(latents: Rows, w_uv: Matrices, out: Rows, tokens: tl.tensor, config: ProjectionConfig) -> None:
     """For latents that are merged already."""
-    strip = load_strip(w_uv, tl.program_id(0), config)
     admit_next_kernel()
-    await_previous_kernel()
-    for first in range(strip.first_token, end_of(strip, tokens, config), config.tokens):
-        token = first + tl.arange(0, config.tokens)[:, None]
-        _store(out, token, token < tokens, strip, multiply(latents, token, token < tokens, strip, config), config)
+    head, tile, first_column = locate(tl.program_id(0), config)
+    token = tile * config.tokens + tl.arange(0, config.tokens)[:, None]
+    column = first_column + tl.arange(0, config.columns)[None, :]
+    if config.step == 0:
+        strip = load_strip(w_uv, tl.program_id(0), config)
+        await_previous_kernel()
+        values = multiply(latents, token, token < tokens, strip, config)
+    else:
+        if tile == 0:
+            prefetch_strip(w_uv, tl.program_id(0), config)
+        await_previous_kernel()
+        values = tl.zeros([config.tokens, config.columns], tl.float32)
+        for first in range(0, config.depth, config.step):
+            inner = first + tl.arange(0, config.step)
+            rows = tl.load(row_start(latents, token, head) + inner[None, :], token < tokens, 0.0)
+            values = dot(rows, tl.load(address(w_uv, head, inner[:, None], column), column < config.width, 0.0), values)
+    _store(out, tokens, token, head, column, values, config)
 
 
-@triton.jit(do_not_specialize=["plan", "tokens"])
-def merge_and_project(
+@triton.jit(do_not_specialize=["plan", "tokens", "height"])
+def portable_project(
     plan: tl.tensor,
     tokens: tl.tensor,
+    height: tl.tensor,
     attended: Output,
     scale: tl.tensor,
     w_uv: Matrices,
     out: Rows,
     config: ProjectionConfig,
-    lanes: Lanes,
-    shape: PlanShape,
+    merge: MergeConfig,
 ) -> None:
-    """Stands in for the merge of a small batch. A program takes one tile of tokens, and each strip merges it again."""
+    """Stands in for the merge of a small batch. A program takes a few tokens, and each strip merges them again."""
     admit_next_kernel()
-    strip = load_strip(w_uv, tl.program_id(0), config)
-    token = strip.first_token + tl.arange(0, config.tokens)
-    row, worker = token * config.heads + strip.head, pieces.read_worker(plan, 0)
-    partials = find_partials(plan, config.heads, tokens * config.heads, strip.head, row, shape)
-    is_live = (row >= worker.live_begin) & (row < worker.live_end) & (token < tokens)
-    is_whole, column = is_live & (partials.pieces == 0), tl.arange(0, config.depth)[None, :]
-    most = tl.max(partials.pieces)
+    strip, lane = load_strip(w_uv, tl.program_id(0), config), tl.arange(0, LANES)[:, None]
+    head, tile, first_column = locate(tl.program_id(0), config)
+    token, worker = tile * config.tokens + lane // merge.lanes, pieces.read_worker(plan, 0)
+    own, group = find_runs(plan, config.heads, tokens, head, token, tl.arange(0, merge.search)[None, :], height, merge)
     await_previous_kernel()
 
-    whole = tl.load(row_start(attended.result, token[:, None], strip.head) + column, is_whole[:, None], 0.0)
-    state, merged = _merge(attended, partials, most, scalar(scale), lanes, shape)
-    latents = narrow(merged + whole.to(tl.float32), strip.matrix.dtype)
-    values = dot(latents, strip.matrix, tl.zeros([config.tokens, config.columns], tl.float32))
-    _store(out, token[:, None], token[:, None] < tokens, strip, values, config)
-    is_first = tl.min(strip.column) == 0
-    operands.finish_lse(attended, row, softmax.log2_sum(state), (token < tokens) & ~is_whole & is_first)
-
-
-@triton.jit
-def _merge(
-    attended: Output, of_rows: Partials, most: tl.tensor, scale: tl.tensor, lanes: Lanes, shape: PlanShape
-) -> tuple[Softmax, tl.tensor]:
-    """Each row's softmax and real latent, which is 0 if it has no partial. The tile is [rows, lanes, columns]."""
-    own, own_count, group, count = of_rows
-    partials = Partials(own[:, None, None], own_count[:, None, None], group[:, None, None], count[:, None, None])
-    lane, column = tl.arange(0, lanes.per_row)[None, :, None], tl.arange(0, attended.width)[None, None, :]
-    top, total = softmax.begin(tl.zeros([own.shape[0], lanes.per_row, 1], tl.float32), True)
-    sums = tl.zeros([own.shape[0], lanes.per_row, attended.width], tl.float32)
-    for first in range(0, most, lanes.per_row * lanes.loads):
-        lses: tl.tuple = ()
-        parts: tl.tuple = ()
-        before = top
-        for load in tl.static_range(lanes.loads):
-            nth = first + load * lanes.per_row + lane
-            partial, present = nth_of(partials, nth, shape), nth < partials.pieces
-            lses = lses + (tl.load(operands.partial_lse(attended, partial), present, float("-inf")),)
-            parts = parts + (tl.load(operands.partial_values(attended, partial, column), present, 0.0),)
-            top = tl.maximum(top, lses[load])
-        decay = tl.exp2(before - top)
-        total, sums = total * decay, sums * decay
-        for load in tl.static_range(lanes.loads):
-            weight = tl.exp2(lses[load] - top)
-            total, sums = total + weight, sums + parts[load].to(tl.float32) * weight
-
-    row_max = tl.max(top, 1, keep_dims=True)
-    share = tl.exp2(top - row_max)
-    row_sum = tl.sum(total * share, 1, keep_dims=True)
-    merged = tl.sum(sums * (share * softmax.normaliser(row_sum) * scale), 1)
-    return Softmax(row_max.reshape(own.shape), row_sum.reshape(own.shape)), merged
+    lanes, inner = Lanes(token, lane % merge.lanes, own[:, None], group[:, None]), tl.arange(0, config.depth)[None, :]
+    leads = first_column == 0
+    sums, share, whole = merge_lanes(attended, worker, config.heads, tokens, head, lanes, inner, leads, merge)
+    high, low = in_two_terms((sums * (share * scalar(scale)) + whole).T, strip.matrix.dtype)
+    products = dot(strip.matrix.T, high, dot(strip.matrix.T, low, tl.zeros([config.columns, LANES], tl.float32)))
+    values = tl.sum(products.reshape(config.columns, config.tokens, merge.lanes), 2).T
+    _store(out, tokens, tile * config.tokens + tl.arange(0, config.tokens)[:, None], head, strip.column, values, config)
 
 
 @triton.jit
 def _store(
-    out: Rows, token: tl.tensor, live: tl.tensor, strip: Strip, values: tl.tensor, config: ProjectionConfig
+    out: Rows,
+    tokens: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    config: ProjectionConfig,
 ) -> None:
-    target = row_start(out, token, strip.head) + strip.column
-    tl.store(target, narrow(values, out.base.dtype.element_ty), live & (strip.column < config.width))
+    live = (token < tokens) & (column < config.width)
+    tl.store(row_start(out, token, head) + column, narrow(values, out.base.dtype.element_ty), live)

@@ -32,15 +32,14 @@ class ProjectionConfig(NamedTuple):
     depth: int
     width: int
     columns: int  # Of a strip.
-    tokens: int  # Of a tile,
-    run: int  # and of a program.
+    tokens: int  # Of a tile.
+    step: int = 0  # If not 0, a strip is not held, but passes by in steps of so much of the depth.
 
 
 class Strip(NamedTuple):
     """One program's part."""
 
     head: tl.tensor
-    first_token: tl.tensor
     column: tl.tensor  # As a row.
     matrix: tl.tensor
 
@@ -49,51 +48,45 @@ def matrices_of(tensor: torch.Tensor) -> Matrices:
     return Matrices(tensor, *tensor.stride())
 
 
-def programs(config: ProjectionConfig, tokens: int) -> int:
-    return triton.cdiv(config.width, config.columns) * config.heads * triton.cdiv(tokens, config.run)
+def programs(config: ProjectionConfig, tokens: int, run: int) -> int:
+    return triton.cdiv(config.width, config.columns) * config.heads * triton.cdiv(tokens, run)
 
 
 @triton.jit
 def load_strip(matrices: Matrices, program: tl.tensor, config: ProjectionConfig) -> Strip:
-    head, first_token, first_column = _locate(program, config)
+    head, _, first_column = locate(program, config)
     column = first_column + tl.arange(0, config.columns)[None, :]
     inner = tl.arange(0, max(triton.next_power_of_2(config.depth), 16))[:, None]
-    matrix = tl.load(_address(matrices, head, inner, column), (inner < config.depth) & (column < config.width), 0.0)
-    return Strip(head, first_token, column, matrix)
+    matrix = tl.load(address(matrices, head, inner, column), (inner < config.depth) & (column < config.width), 0.0)
+    return Strip(head, column, matrix)
 
 
 @triton.jit
 def prefetch_strip(matrices: Matrices, program: tl.tensor, config: ProjectionConfig) -> None:
     """Brings a strip into L2, which is safe before the wait. It takes one address for each run of neighbours."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
-        head, _, first_column = _locate(program, config)
+        head, _, first_column = locate(program, config)
         DEPTH: tl.constexpr = triton.next_power_of_2(config.depth)
         ALONG_DEPTH: tl.constexpr = isinstance(matrices.depth_stride, int)  # Triton makes a stride of 1 a constant.
         DOWN: tl.constexpr = min(PREFETCHED, DEPTH) if ALONG_DEPTH else 1
         ACROSS: tl.constexpr = 1 if ALONG_DEPTH else min(PREFETCHED, config.columns)
         inner = tl.minimum(tl.arange(0, DEPTH // DOWN)[:, None] * DOWN, config.depth - 1)
         column = tl.minimum(first_column + tl.arange(0, config.columns // ACROSS)[None, :] * ACROSS, config.width - 1)
-        source = _address(matrices, head, inner, column)
+        source = address(matrices, head, inner, column)
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [source], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def _locate(program: tl.tensor, config: ProjectionConfig) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A program's head, first token and first column. Neighbours take the same rows, and so find them in L2."""
+def locate(program: tl.tensor, config: ProjectionConfig) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A program's head, run of tokens and first column. Neighbours take the same rows, and so find them in L2."""
     STRIPS: tl.constexpr = (config.width + config.columns - 1) // config.columns
-    run = program // STRIPS // config.heads
-    return program // STRIPS % config.heads, run * config.run, program % STRIPS * config.columns
+    return program // STRIPS % config.heads, program // STRIPS // config.heads, program % STRIPS * config.columns
 
 
 @triton.jit
-def _address(matrices: Matrices, head: tl.tensor, inner: tl.tensor, column: tl.tensor) -> tl.tensor:
+def address(matrices: Matrices, head: tl.tensor, inner: tl.tensor, column: tl.tensor) -> tl.tensor:
     offsets = inner.to(tl.int64) * matrices.depth_stride + column.to(tl.int64) * matrices.column_stride
     return matrices.base + head.to(tl.int64) * matrices.head_stride + offsets
-
-
-@triton.jit
-def end_of(strip: Strip, tokens: tl.tensor, config: ProjectionConfig) -> tl.tensor:
-    return tl.minimum(strip.first_token + config.run, tokens)
 
 
 @triton.jit

@@ -96,7 +96,7 @@ class Backend(AttentionBackend):
         w_uk, w_uv = (self.projected_tokens and layer.up_projections) or (None, None)
         choice = mla.warm_up(
             mla.KVCache.allocate(self.spec, 1, self.device, self.key_scales[layer.attention.layer_id]),
-            self.builder(0, 64),
+            self.builder(0, 128),
             dtype,
             decode_len=decode_len,
             q_scale=self.q_scale,
@@ -190,6 +190,7 @@ class Backend(AttentionBackend):
             q_factor=None if llama_4_scaling is None else llama_4_scaling.flatten()[:tokens],
             skip_slot=PADDING_SLOT,
             w_uk=w_uk,
+            static_w_uk=True,
         )
         steps, scale = self.forward_metadata.steps(tokens), layer.scaling
         if w_uv is not None:

@@ -95,7 +95,7 @@ class FusedAttention(MLAAttention):
         impl, parts = self.impl, q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
         q_scale, out = self._q_scale if impl.query_dtype == FP8 else None, output.unflatten(1, (self.num_heads, -1))
         options: dict[str, Any] = {"rotary": self.rotary, "positions": positions, "q_scale": q_scale}
-        q = mla.update_cache(cache, slots, latent, k_rope, *parts, w_uk=self.W_UK_T, **options)
+        q = mla.update_cache(cache, slots, latent, k_rope, *parts, w_uk=self.W_UK_T, static_w_uk=True, **options)
         mla.decode(q, cache, step, scale=impl.scale, q_scale=q_scale, out=out, workspace=impl.scratch(), w_uv=self.W_UV)
 
     @property

@@ -4,6 +4,8 @@ vLLM turns their positions into rows of the cache. It also runs the indexer and 
 takes that over.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -22,7 +24,7 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 import mla_core as mla
 from mla_vllm import NAME, SPARSE_NAME, rules
-from mla_vllm.backend import indexer, lora, refusals
+from mla_vllm.backend import deferred, indexer, lora, refusals
 from mla_vllm.backend.memory import FP8, CacheViews, EngineMemory, Query
 from mla_vllm.backend.routing import SHORT_EXTEND
 from mla_vllm.rules import DROP, FOUR_BITS
@@ -127,24 +129,33 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         rows, _ = flat_kv_row_view(storage.view(self.cache_dtype), storage.shape[1])
         return mla.KVCache(self.spec(1), rows.unsqueeze(1), scale)
 
+    def forward_mqa(self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any) -> Any:
+        """Under ShardQ, ranks exchange their results before W_UV."""
+        attend, _ = super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        first = q[0] if isinstance(q, tuple) else q
+        if attn_metadata.shardq is None and len(first) <= deferred.projected_tokens(layer):
+            return deferred.Unprojected(attend), None
+        return attend(out=first.new_empty((*first.shape[:2], self.kv_lora_rank), dtype=self.dtype)), None
+
     def _forward_mqa_kernel(
         self, q: Query, kv_cache: torch.Tensor, rows: torch.Tensor, counts: torch.Tensor, *, layer: Any, **unused: Any
-    ) -> tuple[torch.Tensor, None]:
+    ) -> tuple[Callable[..., torch.Tensor], None]:
+        """Leaves the call to `forward_mqa`, which knows where its result goes."""
         first = q[0] if isinstance(q, tuple) else q
         if self.our_indexer:  # A negative length gives NaN, where vLLM would count no keys.
             counts = counts.masked_fill(self.topk_indices_buffer[: len(counts), 0] == indexer.NO_ANSWER, -1)
-        out = mla.sparse_attention(
+        attend = functools.partial(
+            mla.sparse_attention,
             q,
             self.rows(kv_cache, layer._k_scale, layer.kv_cache),
             rows,
             lengths=counts,
             scale=self.scale,
             q_scale=layer._q_scale if first.dtype == FP8 else None,
-            out=first.new_empty((*first.shape[:2], self.kv_lora_rank), dtype=self.dtype),
             workspace=self.scratch(),
             batch_invariant=self.batch_invariant,
         )
-        return out, None
+        return attend, None
 
 
 class SparseBuilder(SparseMLACommonMetadataBuilder):
@@ -190,6 +201,7 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
                 q_scale=layer._q_scale if impl.query_dtype == FP8 else None,
                 head_dims=(impl.qk_nope_head_dim, impl.v_head_dim) if our_prefill and heads == impl.num_heads else None,
                 sparse=True,
+                w_uv=layer.W_UV if heads == impl.num_heads and deferred.projected_tokens(layer) else None,
             )
 
     @classmethod
