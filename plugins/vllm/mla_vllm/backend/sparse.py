@@ -181,9 +181,7 @@ class SparseBuilder(SparseMLACommonMetadataBuilder):
         shape = f"{heads} heads, {self.topk_tokens} keys in {spec.format if spec.is_packed else spec.dtype}"
         logger.info_once("%s: %s, query in %s; %s", SPARSE_NAME, shape, query_dtype, choice.summary)
         if impl.our_indexer:
-            logger.warning_once(
-                "%s: the core's indexer has run inside vLLM only on a CPU; check the output", SPARSE_NAME
-            )
+            logger.info_once("%s: the core's indexer selects the keys", SPARSE_NAME)
         if choice.warning:
             logger.warning_once("%s: %s", SPARSE_NAME, choice.warning)
 
