@@ -94,11 +94,12 @@ def portable_plan(spec: CacheSpec, device: Device) -> PlanConfig:
     most, keys = 64, 64
     if _scales_keys(spec):  # Each block does that anew, so rows are worth more. With `mma.sync`, 64 would spill.
         most, keys = 64 if device.arch in ASYNC_COPIES else 32, 32
-    elif spec.is_fp8 and device.is_nvidia:  # Each block widens the keys anew.
-        keys = 32
+    elif _widens_once(spec, device) and spec.is_packed:  # Its four groups spill at 64.
+        most = 32
     fitting = (rows for rows in BLOCK_ROWS if rows <= most and _fits(spec, spec.dtype, rows, keys, device))
     sharing = SHARING_COSTS["interpreter" if device.arch == "cpu" else "portable"]
-    return PlanConfig(device.processors, max(fitting, default=16), START_COST, *sharing)
+    workers = device.processors * (2 if _in_pairs(spec, device) else 1)
+    return PlanConfig(workers, max(fitting, default=16), START_COST, *sharing)
 
 
 def most_sharer_rows(spec: CacheSpec, query_dtype: torch.dtype) -> int:
@@ -220,16 +221,28 @@ def _portable(shape: Shape, rows: int, few_rows: int, device: Device) -> Portabl
     sizes = (16, 32) if spec.fields.scales.width and query_dtype == torch.float16 else (16, 32, 64)
     if _scales_keys(spec):  # That takes registers, of which more rows leave few.
         sizes = (16, 32) if rows > 16 else (16, 32, 64)
-    elif spec.is_fp8 and rows == 64 and device.is_nvidia and device.arch not in ASYNC_COPIES:
-        sizes = (16, 32)
     keys = max(keys for keys in sizes if keys == 16 or _fits(spec, query_dtype, rows, keys, device))
     if not device.is_nvidia:
         return PortableDecodeConfig(rows, few_rows, keys, warps=8 if rows == 64 else 4, stages=2, registers=None)
     # Left to itself, ptxas squeezes the smallest kernel into 128 registers, to fit two programs that are not there.
     registers = 216 if rows == 16 and not spec.is_fp8 else 255
+    if not _widens_once(spec, device):
+        return PortableDecodeConfig(rows, few_rows, keys, warps=8, stages=2, registers=registers)
+    if _in_pairs(spec, device):
+        return PortableDecodeConfig(rows, few_rows, 32, warps=4, stages=1, registers=registers, prefetch=True)
     # Widening takes as long as loading, so the two must overlap. Behind a page table, a second buffer takes 5 stages.
-    stages = (1, 2, 5)[_byte_buffers(shape, rows, keys, device)] if spec.is_fp8 and not _scales_keys(spec) else 2
-    return PortableDecodeConfig(rows, few_rows, keys, 8, stages, registers, prefetch=spec.is_fp8 and stages < 5)
+    stages = (1, 2, 5)[_byte_buffers(shape, rows, keys, device)]
+    return PortableDecodeConfig(rows, few_rows, keys, warps=8, stages=stages, registers=registers, prefetch=stages < 5)
+
+
+def _widens_once(spec: CacheSpec, device: Device) -> bool:
+    """Whether the keys take `numerics.widen_once`'s own way."""
+    return spec.is_fp8 and not _scales_keys(spec) and device.arch.startswith("sm8")
+
+
+def _in_pairs(spec: CacheSpec, device: Device) -> bool:
+    """Whether two small programs share each SM. The groups of 656 bytes have many barriers, which that hides."""
+    return _widens_once(spec, device) and spec.is_packed and device.shared_bytes >= 160 * 1024
 
 
 def _byte_buffers(shape: Shape, rows: int, keys: int, device: Device) -> int:

@@ -44,7 +44,7 @@ def test_a_small_cell_of_the_suites_that_compare_formats(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setenv("MLA_KERNELS", "torch")
         monkeypatch.setattr(timer, "ROUNDS", 1)
-    monkeypatch.setattr(deepseek_v4, "LAYERS", {"short": deepseek_v4.Layer(ratio=4, top_k=64, context=300)})
+    monkeypatch.setattr(deepseek_v4, "LAYERS", {"short": deepseek_v4.Layer(ratio=4, top_k=128, context=600)})
     options = Options(device, Peers(device), [Shape(2, 1)], [parse_traffic("1x70")], pool_tokens=128)
     prefill = options._replace(shapes=[Shape(2, 130)])
     cells = [*formats.portable(options), *formats.four_bit(options), next(deepseek_v4.cells(options))]

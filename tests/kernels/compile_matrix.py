@@ -135,6 +135,7 @@ OTHER_DECODES = [
     Decode("sm80", CacheSpec(dtype=FP8), FP8, 16, "tree"),
     Decode("sm80", CacheSpec(dtype=FP8), BF16, 16),
     Decode("sm80", CacheSpec(16, dtype=FP8), BF16, 16),
+    Decode("sm80", CacheSpec(dtype=FP8, layout="shuffled"), FP16, 16, "shard"),
     Decode("sm80", PACKED, BF16, 16, "sparse"),
     Decode("sm89", CacheSpec(dtype=FP8), BF16, 16, "shard"),
     Decode("sm89", PACKED, FP16, 16),

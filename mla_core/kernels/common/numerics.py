@@ -94,8 +94,10 @@ def widen_once(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`widen` and then `narrow`, for a tile that two products read.
 
     Triton would move a pure conversion into each product's layout, and for the second gather the bytes one by one.
+    This forbids that on Ampere and Ada. Blackwell's pipeliner takes no impure PTX.
     """
-    if stored.dtype != tl.uint8 or dtype == tl.float32 or INTERPRETED or not cuda_capability_geq(8, 0):
+    IS_SM8X: tl.constexpr = not INTERPRETED and cuda_capability_geq(8, 0) and not cuda_capability_geq(9, 0)
+    if stored.dtype != tl.uint8 or dtype == tl.float32 or not IS_SM8X:
         wide = widen(stored)
     elif cuda_capability_geq(8, 9):
         wide = tl.inline_asm_elementwise(CONVERT_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=False, pack=4)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mla_core.kernels.common import masks, operands, pieces, softmax
 from mla_core.kernels.common.keys import Keys, find_keys, is_valid, load_group, load_keys, prefetch_keys
-from mla_core.kernels.common.numerics import dot, narrow, widen
+from mla_core.kernels.common.numerics import dot, narrow, widen_once
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.pdl import admit_next_kernel, await_previous_kernel, publish
@@ -95,9 +95,10 @@ def _attend(
         if batch.mode.invariant:
             start = (pieces.tile_at(batch, piece, count // TILE) - count // TILE) * TILE + count
         run = find_keys(batch, piece, pool, start, key[:, None])
-        if config.prefetch and count + config.keys < piece.end * TILE:
-            following = find_keys(batch, piece, pool, start + config.keys, key[:, None])
-            prefetch_keys(pool, following, tl.arange(0, 8)[None, :], 8)
+        if config.prefetch:
+            page, token, live = find_keys(batch, piece, pool, start + config.keys, key[:, None])
+            live &= count + config.keys < piece.end * TILE
+            prefetch_keys(pool, Keys(page, token, live), tl.arange(0, 8)[None, :], 8)
         latents, scales = _load_latents(pool, run, GROUPS, dtype)
         scores = tl.zeros([ROWS, config.keys], tl.float32)
         if pool.rope.width > 0:
@@ -157,4 +158,4 @@ def _add_values(sums: tl.tuple, decay: tl.tensor, probs: tl.tensor, latents: tl.
 
 @triton.jit
 def _load(pointers: tl.tensor, live: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return narrow(widen(tl.load(pointers, live, 0)), dtype)
+    return widen_once(tl.load(pointers, live, 0), dtype)
