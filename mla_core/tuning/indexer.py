@@ -11,6 +11,7 @@ from mla_core.runtime.devices import Device
 QUANTISED_ROWS = 16  # For each program.
 SEGMENT = MAX_TOP_K = 1 << 14
 MAX_LISTS = 2048  # Of a wave. These bound the scratch.
+MAX_BLOCK = 8 if triton.__version__.startswith("3.6.") else 4  # In tokens. Later releases spill with eight of 32 heads.
 MAX_ROUNDS, FULL = 8, 0.9  # See `score_grid`.
 
 
@@ -31,7 +32,7 @@ def scoring(device: Device, heads: int) -> ScoreConfig:
     )  # fmt: skip
     if device.arch in ("sm90", "cpu"):
         # 256 weights and one product of 128 columns fill the registers of three programs, which hide each other's sums.
-        tokens = min(256 // group, 8) if heads <= group else 1
+        tokens = min(256 // group, MAX_BLOCK) if heads <= group else 1
         return usual._replace(
             tokens=tokens, columns=128, strip=8, stages=7, registers=168, resident=3 * device.processors
         )

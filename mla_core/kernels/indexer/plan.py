@@ -13,7 +13,7 @@ import triton.language as tl
 
 from mla_core.kernels.common.numerics import in_range
 
-REQUESTS = tl.constexpr(512)  # That a program looks through at a time.
+REQUESTS = tl.constexpr(256)  # That a program looks through at a time.
 
 
 class ScoreConfig(NamedTuple):

@@ -25,7 +25,7 @@ from mla_core.kernels.indexer.plan import (
     own_tokens,
     pages_of,
 )
-from mla_core.kernels.indexer.radix import NO_RANK, VECTOR, rank
+from mla_core.kernels.indexer.radix import NO_RANK, rank
 
 FILL = tl.constexpr(1024)  # Columns at a time.
 PREFETCH = tl.constexpr("""{
@@ -138,11 +138,11 @@ def _score_block(
         if config.heads > config.group:  # No model has so many, and so their queries are not kept at hand.
             for head in tl.range(config.group, config.heads, config.group, num_stages=1):
                 sums += sum_heads(keys, load_heads(wave, q, block, head, config, 1), config)
-        scores, sees = sums * scales[:, None], step < seen - key
+        scores, sees = sums * scales[:, None], step + key < seen
         if run.target.dtype.element_ty == tl.float32:
             tl.store(targets + step, scores, sees)
-        else:
-            tl.store(targets + step, tl.where(sees, rank(scores), NO_RANK), step < tl.cdiv(seen, VECTOR) * VECTOR - key)
+        else:  # A list is padded to the end of its last tile.
+            tl.store(targets + step, tl.where(sees, rank(scores), NO_RANK), step < seen)
 
 
 @triton.jit
