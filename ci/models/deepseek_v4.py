@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 from ci.models import pooled_keys
 from ci.models.checkpoints import SHARPNESS, Weights
-from ci.models.pooled_keys import FACTS, HIDDEN, IS_SILENT, ONE, VOCABULARY, wire
+from ci.models.pooled_keys import FACTS, HIDDEN, IS_SILENT, ONE, wire
 
+VOCABULARY = 1024  # While vLLM sizes its cache the logits are NaN, and its sampler picks any token of a block.
 WIDTH, INDEX_WIDTH, NARROW, STREAMS, EXPERTS = 512, 128, 128, 4, 8
 CONFIG: dict[str, Any] = {
     "dtype": "bfloat16",
@@ -103,7 +104,8 @@ def _config(heads: int, ratios: list[int]) -> dict[str, Any]:
 
 
 def _ends() -> Weights:
-    return {"embed.weight": pooled_keys.embedding()} | _matrices(head=(VOCABULARY, HIDDEN)) | _norms(HIDDEN, "norm")
+    embedding = {"embed.weight": pooled_keys.embedding(VOCABULARY)}
+    return embedding | _matrices(head=(VOCABULARY, HIDDEN)) | _norms(HIDDEN, "norm")
 
 
 def _layer(heads: int, gain: float = 1) -> Weights:

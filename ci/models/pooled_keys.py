@@ -16,10 +16,10 @@ HIDDEN, VOCABULARY = 1024, 512
 ONE, IS_SILENT, RANK, FACTS = range(4)  # Places in the hidden state, and their number.
 
 
-def embedding() -> torch.Tensor:
+def embedding(tokens: int = VOCABULARY) -> torch.Tensor:
     """Already normalised, but for the facts, as a draft layer will see it."""
-    classes, table = RANKS[0, torch.arange(VOCABULARY) % 8], torch.randn(VOCABULARY, HIDDEN).sign()
-    table[:, :FACTS] = torch.stack([torch.ones(VOCABULARY), classes == SILENT, classes**2], 1)
+    classes, table = RANKS[0, torch.arange(tokens) % 8], torch.randn(tokens, HIDDEN).sign()
+    table[:, :FACTS] = torch.stack([torch.ones(tokens), classes == SILENT, classes**2], 1)
     return table
 
 

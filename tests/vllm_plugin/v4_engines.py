@@ -11,7 +11,7 @@ from ci.engines.vllm.probe import Probe
 from ci.models import agreement, deepseek_v4, pooled_keys
 from ci.models.glm_flash import glm_flash
 from tests.vllm_plugin import drafts
-from tests.vllm_plugin.engines import Engine, Outcome
+from tests.vllm_plugin.engines import LAZY_CACHE, Engine, Outcome
 
 CHECKPOINTS = {
     "v4-flash": deepseek_v4.v4,
@@ -34,12 +34,12 @@ DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 4
 
 ENGINES = {
     "v4-flash": Engine("v4-flash"),
-    "v4-flash-mtp": Engine("v4-flash-mtp", MTP),
+    "v4-flash-mtp": Engine("v4-flash-mtp", MTP | LAZY_CACHE),
     "v4-pro": Engine("v4-pro"),
     "glm-flash": Engine("glm-flash", TEXT),
     "glm-flash-fp8-mtp": Engine("glm-flash-mtp", TEXT | MTP | {"kv_cache_dtype": "fp8_ds_mla"}),
     "v4.1-dspark": Engine("v4.1", TEXT | DSPARK, extras=("audit",)),
-    "v4.1-four-bits": Engine("v4.1", TEXT | {"kv_cache_dtype": "nvfp4_ds_mla"}),
+    "v4.1-four-bits": Engine("v4.1", TEXT | LAZY_CACHE | {"kv_cache_dtype": "nvfp4_ds_mla"}),
 }
 
 
