@@ -43,7 +43,8 @@ HOPPER_MODELS = {
 }
 # Where the flag displaces something of vLLM's that may be faster.
 RIVALS = {
-    V41: "vLLM's own layer for DeepSeek-V4.1 is specialised for Hopper, and has not been compared with this one",
+    V41: "vLLM's own layer for DeepSeek-V4.1 is specialised for Hopper, and its attention is faster in a prefill at 8 "
+    "to 32 heads a rank; the flag gains in decode from 16 heads up, and allows a 4-bit cache",
     **dict.fromkeys(
         GLM_FLASH,
         "on 4 or 8 ranks, vLLM's own backend fuses GLM-5.3-Flash's indexer and attention in steps of up to 64 tokens; "
