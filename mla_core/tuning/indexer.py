@@ -1,4 +1,4 @@
-"""Tiles and grids for the indexer. They were timed on an H100, with its own PTX and with SM80's."""
+"""Tiles and grids for the indexer. They were timed on Hopper, with its own PTX and with SM80's."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from mla_core.runtime.devices import Device
 QUANTISED_ROWS = 16  # For each program.
 SEGMENT = MAX_TOP_K = 1 << 14
 MAX_LISTS = 2048  # Of a wave. These bound the scratch.
-MAX_BLOCK = 8 if triton.__version__.startswith("3.6.") else 4  # In tokens. Later releases spill with eight of 32 heads.
 MAX_ROUNDS, FULL = 8, 0.9  # See `score_grid`.
 
 
@@ -31,11 +30,9 @@ def scoring(device: Device, heads: int) -> ScoreConfig:
         prompt_stages=5, registers=None, resident=4 * device.processors,
     )  # fmt: skip
     if device.arch in ("sm90", "cpu"):
-        # 256 weights and one product of 128 columns fill the registers of three programs, which hide each other's sums.
-        tokens = min(256 // group, MAX_BLOCK) if heads <= group else 1
-        return usual._replace(
-            tokens=tokens, columns=128, strip=8, stages=7, registers=168, resident=3 * device.processors
-        )
+        # Four tokens' weights and one product fill the registers of three programs, which hide each other's sums.
+        tokens, resident = 4 if heads <= group else 1, 3 * device.processors
+        return usual._replace(tokens=tokens, columns=128, strip=8, stages=7, registers=168, resident=resident)
     if device.is_nvidia and device.arch != "sm100":
         # With no more columns than this, each warp has keys of its own to widen. It reads all of the queries from
         # shared memory, and so two warps are better than four.

@@ -77,7 +77,7 @@ def find_block(wave: Wave, token: tl.tensor, last: tl.tensor, config: ScoreConfi
     exists = request < wave.requests
     begin, end, is_sound = _offsets(wave, request, EARLY)
     length = load_integers(wave.kv_lens + request, exists, EARLY)
-    belongs = exists & (~is_sound | (begin <= token))
+    belongs = exists & (~is_sound | ((begin <= token) & (token < end)))  # Read early, the offsets may have changed.
     valid = belongs & is_sound & in_range(length, wave.max_length + 1) & (end - begin <= wave.max_query_len)
     length, end = tl.where(valid, length, 0).to(tl.int32), tl.where(valid, end, token + 1).to(tl.int32)
     span = tl.maximum(tl.cdiv(tl.cdiv(length, tl.num_programs(1)), config.keys) * config.keys, config.least_part)

@@ -107,7 +107,7 @@ def prefetch_first_keys(wave: Wave, pool: Pool, config: ScoreConfig) -> None:
 
 @triton.jit
 def score_run(wave: Wave, q: Rows, pool: Pool, block: Block, run: Run, config: ScoreConfig) -> None:
-    """The loop is compiled for a decode, for a few drafts and for a prompt."""
+    """The loop is compiled for a decode, for one with a draft and for a prompt."""
     if config.tokens == 1 or block.tokens == 1:
         _score_block(wave, q, pool, block, run, config, 1, config.stages)
     elif block.tokens <= config.tokens // 2:
