@@ -23,6 +23,11 @@ def spec(page_size: int, token_bytes: int) -> mla.CacheSpec:
     return mla.CacheSpec(page_size, rope_dim=0, dtype=FP8, format=FORMATS[token_bytes])
 
 
+def _pages(storage: torch.Tensor, _: object) -> mla.KVCache:
+    """Kernels take bytes without a further view, so layers whose caches interleave still share a binding."""
+    return mla.KVCache(spec(*storage.shape[1:]), storage.view(torch.uint8))
+
+
 class CompressedAttention:
     """Goes before one of vLLM's layers in a class's bases."""
 
@@ -37,7 +42,7 @@ class CompressedAttention:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.caches = CacheViews(lambda storage, _: mla.KVCache(spec(*storage.shape[1:]), storage.view(FP8)))
+        self.caches = CacheViews(_pages)
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
