@@ -1,9 +1,8 @@
 """A flag that names us is used or refused, never ignored."""
 
-from collections.abc import Callable
 from typing import Any
 
-from mla_vllm import BACKENDS, NAME, SPARSE_NAME, rules, wrap
+from mla_vllm import BACKENDS, NAME, SPARSE_NAME, rules
 
 PREFILL_FLAG = "mla_prefill_backend from --attention-config"
 
@@ -20,31 +19,22 @@ def check_config(config: Any) -> None:
             raise ValueError(reason)
 
 
-def _one_product(make: Callable[..., None], projection: Any, *args: Any, **kwargs: Any) -> None:
-    """At DeepSeek-V3's sizes, vLLM would project up to 16 tokens with one kernel, and more with another."""
-    make(projection, *args, **kwargs)
-    projection._use_min_latency_gemm = False
-
-
-INVARIANCE_HOOKS = {"model_executor.models.deepseek_v2.DeepSeekV2FusedQkvAProjLinear.__init__": _one_product}
-
-
 def prepare_layers(config: Any) -> None:
     """Rebinds what a worker meets while it builds the model, before any layer asks for its backend."""
     from vllm import envs
 
-    for target, hook in INVARIANCE_HOOKS.items() if envs.VLLM_BATCH_INVARIANT else ():
-        wrap(target, hook)
     model = config.model_config
+    is_sparse = hasattr(model.hf_text_config, "index_topk")
+    if not (is_sparse or envs.VLLM_BATCH_INVARIANT):  # The backend can then wait until the worker has its device.
+        return
+    from mla_vllm.backend import hooks, indexer
+
+    if envs.VLLM_BATCH_INVARIANT:
+        hooks.install(hooks.INVARIANCE_HOOKS)
     if model.architecture in rules.COMPRESSED_MODELS:
-        from mla_vllm.backend import hooks
-
         hooks.install(hooks.V4_HOOKS if model.architecture == rules.V4 else hooks.V41_HOOKS)
-    elif hasattr(model.hf_text_config, "index_topk"):
-        from mla_vllm.backend import indexer
-
-        if indexer.is_needed():
-            indexer.install()
+    elif is_sparse and indexer.is_needed():
+        indexer.install()
 
 
 def check_layers(config: Any, names: set[str], draft_names: set[str], prefill: bool) -> None:

@@ -49,6 +49,12 @@ def _kimi_query(
     return mla.update_cache(cache, *keys, ql_nope, q_pe, rotary=layer.rotary, positions=positions)
 
 
+def _one_product(make: Callable[..., None], projection: Any, *args: Any, **kwargs: Any) -> None:
+    """At DeepSeek-V3's sizes, vLLM would project up to 16 tokens with one kernel, and more with another."""
+    make(projection, *args, **kwargs)
+    projection._use_min_latency_gemm = False
+
+
 def _leave_unstored(normalise_and_store: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
     """DeepSeek-V3.2's fused kernel rounds to four bits with an instruction that only Blackwell has."""
     if options.get("mla_kv_cache_dtype") == rules.FOUR_BITS:
@@ -110,6 +116,9 @@ HOOKS: dict[str, Callable[..., Any]] = {
 KIMI_HOOKS: dict[str, Callable[..., Any]] = {
     f"{KIMI}._get_kv_b_proj_input_dtype": _latent_dtype,
     f"{KIMI}.MultiHeadLatentAttention._decode_concat_cache": _kimi_query,
+}
+INVARIANCE_HOOKS: dict[str, Callable[..., Any]] = {
+    "model_executor.models.deepseek_v2.DeepSeekV2FusedQkvAProjLinear.__init__": _one_product
 }
 FOUR_BIT_HOOKS: dict[str, Callable[..., Any]] = {
     f"{indexer.LAYER}.fused_norm_rope": _leave_unstored,
