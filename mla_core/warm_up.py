@@ -8,7 +8,7 @@ import torch
 
 from mla_core.absorbed.choice import Choice, choose_decode
 from mla_core.absorbed.decode import decode
-from mla_core.absorbed.plan import MetadataBuilder
+from mla_core.absorbed.plan import MetadataBuilder, Step
 from mla_core.absorbed.shard import WHOLE, Shard
 from mla_core.absorbed.sparse import sparse_attention
 from mla_core.cache.kv_cache import KVCache
@@ -18,7 +18,7 @@ from mla_core.expanded.plan import ExtendPlan
 from mla_core.expanded.prefill import check_head_dims, prefill
 from mla_core.runtime import checks
 from mla_core.tuning.decode import BLOCK_ROWS
-from mla_core.tuning.projection import BATCHES
+from mla_core.tuning.projection import FEW_TOKENS, least_batches
 
 
 def warm_up(
@@ -58,21 +58,24 @@ def warm_up(
     shape = f"{heads} heads, {spec.layout} pages of {spec.page_size} in {spec.dtype}, query in {query_dtype}"
     choice = replace(choice, config=f"{shape}; {choice.config}")
 
-    if not sparse:
-        _update(cache, builder, dtype, q_scale, rotary, w_uk, build_options.get("shard"))
-    zeros = functools.partial(torch.zeros, device=cache.device)
-    # An FP8 query would not say what dtype the result has.
-    endings = [(1, {"out": zeros(1, heads, spec.value_width, dtype=dtype)})]
-    if w_uv is not None:
-        batches = BATCHES if sparse else sorted({min(tokens, builder.max_tokens) for tokens in BATCHES})
-        endings += [(tokens, {"w_uv": w_uv}) for tokens in batches]
-    for tokens, ending in endings:
-        q = zeros(tokens, heads, spec.width, dtype=query_dtype)
-        options = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, **ending}
+    def attend(tokens: int, query_len: int, **ending: torch.Tensor) -> None:
+        q = torch.zeros(tokens, heads, spec.width, dtype=query_dtype, device=cache.device)
+        options: dict[str, Any] = {"scale": 1.0, "q_scale": q_scale, "return_lse": return_lse, **ending}
         if sparse:
             _sparse(q, cache, builder, length_dtype, options)
         else:
-            _decode(q, cache, builder, length_dtype, options, build_options)
+            decode(q, cache, _empty_step(builder, length_dtype, query_len, build_options), **options)
+
+    if not sparse:
+        _update(cache, builder, dtype, q_scale, rotary, w_uk, build_options.get("shard"))
+    for query_len in {1 if sparse else max(rows // heads, 1) for rows in BLOCK_ROWS}:
+        # An FP8 query would not say what dtype the result has.
+        attend(1, query_len, out=torch.zeros(1, heads, spec.value_width, dtype=dtype, device=cache.device))
+    if w_uv is not None:
+        checks.strided("w_uv", w_uv, (heads, spec.value_width, "V"), (dtype,), cache.device)
+        ways = (choice.family == "hopper", not builder.batch_invariant)
+        for tokens, query_len in least_batches(w_uv.shape, builder.gpu, *ways):
+            attend(tokens if sparse else min(tokens, builder.max_tokens), query_len, w_uv=w_uv)
     if head_dims is not None:
         if not sparse:
             _extend(cache, heads, dtype, *head_dims)
@@ -128,24 +131,15 @@ def _update(
     update = functools.partial(update_cache, cache, *keys, rotary=rotary, positions=positions, q_scale=q_scale)
     update(zeros(1, heads, spec.latent_dim), q_rope)
     if w_uk is not None:
-        for tokens in (BATCHES[0], BATCHES[-1]):
+        for tokens in (1, FEW_TOKENS + 1):
             new = (x.expand(tokens, *x.shape[1:]) for x in (*keys[1:], zeros(1, heads, w_uk.shape[1]), q_rope))
             options: dict[str, Any] = {"rotary": rotary, "positions": positions.repeat(tokens), "q_scale": q_scale}
             update_cache(cache, keys[0], *new, w_uk=w_uk, static_w_uk=True, **options)
 
 
-def _decode(
-    q: torch.Tensor,
-    cache: KVCache,
-    builder: MetadataBuilder,
-    length_dtype: torch.dtype | None,
-    options: dict[str, Any],
-    build_options: dict[str, Any],
-) -> None:
-    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=cache.device)
-    empty_request = zeros(1, 1), zeros(1, dtype=length_dtype), zeros(2)
-    for query_len in {max(rows // builder.heads, 1) for rows in BLOCK_ROWS}:
-        decode(q, cache, builder.build(*empty_request, query_len, **build_options), **options)
+def _empty_step(builder: MetadataBuilder, length_dtype: Any, query_len: int, options: dict[str, Any]) -> Step:
+    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=builder.device)
+    return builder.build(zeros(1, 1), zeros(1, dtype=length_dtype), zeros(2), query_len, **options)
 
 
 def _sparse(

@@ -36,10 +36,10 @@ def project(latents: torch.Tensor, w_uv: torch.Tensor, out: torch.Tensor) -> Non
     """Only straight after attention: the kernel reads `w_uv` before it waits for the one in front."""
     if tokens := len(latents):
         gpu = devices.describe(out.device)
-        config, run, warps, stages = tuning.projecting(tokens, w_uv.shape, gpu)
-        arguments = (rows_of(latents), matrices_of(w_uv), rows_of(out), tokens, constants(config))
-        options = {"num_warps": warps, "num_stages": stages, **gpu.overlap}
-        launch(project_values, (programs(config, tokens, run),), out.device, *arguments, **options)
+        tiles = tuning.projecting(tokens, w_uv.shape, gpu)
+        arguments = (rows_of(latents), matrices_of(w_uv), rows_of(out), tokens, constants(tiles.config))
+        grid = (programs(tiles.config, tokens, tiles.run),)
+        launch(project_values, grid, out.device, *arguments, num_stages=tiles.depth, **tiles.options(gpu))
 
 
 def merge_and_project(
@@ -53,13 +53,10 @@ def merge_and_project(
     hopper: bool,
 ) -> None:
     """Takes the place of a balanced plan's merge, and of `project` after it."""
-    gpu, blocks = devices.describe(out.device), decode.combine
-    config, run, warps, loads = tiles
-    plan = (decode.workers, triton.next_power_of_2(decode.workers), blocks.block_rows, batch.mode.sharing)
-    merge = MergeConfig(*plan, LANES.value // config.tokens, loads)
+    config, workers, blocks = tiles.config, decode.workers, decode.combine
+    plan = (workers, triton.next_power_of_2(workers), blocks.block_rows, batch.mode.sharing)
+    merge = MergeConfig(*plan, LANES.value // config.tokens, tiles.depth)
     operands = (batch.plan, len(out), blocks.rows, attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
-    options = {"num_warps": warps, "num_stages": 1, **gpu.overlap}
-    if gpu.is_nvidia:  # Left to itself, ptxas makes room for a second program, and so keeps fewer loads in flight.
-        options["maxnreg"] = min(2048 // warps, 255)
-    kernel, grid = hopper_project if hopper else portable_project, (programs(config, len(out), run),)
-    launch(kernel, grid, out.device, *operands, constants(config), constants(merge), **options)
+    kernel, grid = hopper_project if hopper else portable_project, (programs(config, len(out), tiles.run),)
+    options = tiles.options(devices.describe(out.device))
+    launch(kernel, grid, out.device, *operands, constants(config), constants(merge), num_stages=1, **options)

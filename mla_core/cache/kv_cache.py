@@ -237,19 +237,19 @@ def launch_store(
     if not tokens:
         return
     in_place, gpu = queries is not None and queries.out is None, devices.describe(cache.device)
-    config, stages, absorbers = copying.store(cache.spec, in_place), 1, (0, 0, None)
+    config, absorbers = copying.store(cache.spec, in_place), (0, 0, None)
+    options = {"num_warps": config.warps, **gpu.overlap}
     if w_uk is not None:
-        projection, run, _, stages = absorbing(tokens, w_uk.shape, gpu)
-        config = copying.store_beside_product(cache.spec, projection.tokens)
-        absorbers = (programs(projection, tokens, run), run, constants(projection))
+        tiles = absorbing(tokens, w_uk.shape, gpu)
+        config, options = copying.store_beside_product(cache.spec, tiles.config.tokens), tiles.options(gpu)
+        absorbers = (programs(tiles.config, tokens, tiles.run), tiles.run, constants(tiles.config))
     rows = 0 if w_uk is not None and not cache.spec.rope_dim else tokens * heads
     grid = (absorbers[0] + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
     keys, matrices = NewKeys(rows_of(latent), rows_of(k_rope)), None if w_uk is None else matrices_of(w_uk)
     operands = (cache.pool, keys, queries, matrices, rotation, slots, positions, q_factor)
     bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
     sizes = (tokens, slots.shape[0], skip_slot, *bounds, *absorbers, static_w_uk, heads, config.keys, config.rows)
-    options = {"num_warps": config.warps, "num_stages": stages, **gpu.overlap}
-    launch(store_kernel, grid, cache.device, *operands, *sizes, in_place, **options)
+    launch(store_kernel, grid, cache.device, *operands, *sizes, in_place, num_stages=1, **options)
 
 
 def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:

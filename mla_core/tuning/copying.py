@@ -40,9 +40,9 @@ def store(spec: CacheSpec, in_place: bool) -> StoreConfig:
 
 
 def store_beside_product(spec: CacheSpec, tile: int) -> StoreConfig:
-    """Rows are rope parts here too. Every program has the product's shared memory, so with its tile they take more."""
-    times = (tile // 16) ** 2 // 2 or 1
-    return StoreConfig(store(spec, False).keys * min(times, 4), 1024 // max(spec.rope_dim, 16) * times, warps=4)
+    """Rows are rope parts here too. Fewer programs fit beside a larger `tile` of tokens, so each takes more."""
+    times = tile // 16
+    return StoreConfig(store(spec, False).keys * times, 1024 // max(spec.rope_dim, 16) * times, warps=4)
 
 
 def gather(spec: CacheSpec) -> GatherConfig:

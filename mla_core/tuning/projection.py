@@ -4,7 +4,7 @@ Those of `absorbing` and `projecting` vary with the batch only on Hopper, where 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
@@ -14,7 +14,7 @@ from mla_core.runtime.devices import Device
 MAX_WIDTH = 512  # Of a head's nope part, or its value.
 FEW_TOKENS = 16  # Up to here, a launch only waits for the matrices.
 MERGED_TOKENS = 4  # With 8, one long request among short ones would leave its partials to a single lane.
-BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)  # So many decodes meet every config between them.
+BATCHES = (1, 2, 4, 8, 16, 32, 64, 129)  # Of tokens. Between them, they meet every config.
 
 
 class Launch(NamedTuple):
@@ -22,31 +22,36 @@ class Launch(NamedTuple):
     run: int  # The tokens of a program.
     warps: int
     depth: int  # Of its pipeline: Triton's stages, or the partials that a lane has in flight.
+    registers: int | None = None  # Left to itself, ptxas makes room for more programs, and so loads in several rounds.
+
+    def options(self, device: Device) -> dict[str, Any]:
+        limit = {"maxnreg": self.registers} if self.registers and device.is_nvidia else {}
+        return {"num_warps": self.warps, **limit, **device.overlap}
 
 
 def absorbing(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
-    """A program holds a strip of W_UK, and takes a run of tokens past it. About two programs share an SM."""
+    """A program holds a strip of W_UK, and takes a run of tokens past it. Four programs hide one another's waits."""
     heads, depth, width = matrices
     many = tokens > FEW_TOKENS and device.arch == "sm90"
-    columns = _fit(128 if many or heads > 32 else 64, width, 16384 // _padded(depth))
+    columns = _fit(min(128 if many or heads > 32 else 64, 16384 // _padded(depth)), width)
     tile = 64 if many else 16 if device.arch == "sm90" or not device.is_nvidia else 32
-    runs = max(2 * device.processors // (heads * triton.cdiv(width, columns)), 1)
-    stages = 3 if many and depth <= 256 else 1
-    return Launch(
-        ProjectionConfig(heads, depth, width, columns, tile), tile * triton.cdiv(tokens, tile * runs), 4, stages
-    )
+    runs = max(4 * device.processors // (heads * triton.cdiv(width, columns)), 1)
+    config = ProjectionConfig(heads, depth, width, columns, tile)
+    return Launch(config, tile * triton.cdiv(tokens, tile * runs), 4, 1, 128 if many else 168)
 
 
 def projecting(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
     """For latents that are merged already. A program takes one tile."""
     heads, depth, width = matrices
     if device.arch != "sm90":
-        columns, tile, step, stages = 64, 32, 64, 2
-    elif tokens > 64:
-        columns, tile, step, stages = 128, 64, 64, 4
+        columns, tile, step, *options = 64, 32, 64, 4, 2
+    elif tokens <= FEW_TOKENS:
+        columns, tile, step, *options = 64, 16, 0, 4, 1, 200
+    elif tokens <= (128 if heads <= 32 else 64):
+        columns, tile, step, *options = 64, 64, 128, 4, 4
     else:
-        columns, tile, step, stages = 64, 64, 128, 4
-    return Launch(ProjectionConfig(heads, depth, width, _fit(columns, width), tile, min(step, depth)), tile, 4, stages)
+        columns, tile, step, *options = 128, 128, 64, 8, 3
+    return Launch(ProjectionConfig(heads, depth, width, _fit(columns, width), tile, min(step, depth)), tile, *options)
 
 
 def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, hopper: bool) -> Launch | None:
@@ -64,17 +69,26 @@ def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device,
     if strips * triton.cdiv(tokens, tile) > room or tokens > 2 * FEW_TOKENS:
         return None
     loads = (3 if tile == 1 else 5) if columns == 128 else 9
-    return Launch(ProjectionConfig(heads, depth, width, columns, tile), tile, 8, loads)
+    return Launch(ProjectionConfig(heads, depth, width, columns, tile), tile, 8, loads, 255)
+
+
+def least_batches(matrices: Sequence[int], device: Device, hopper: bool, merges: bool) -> list[tuple[int, int]]:
+    """For each config that `w_uv` can get, a small batch that does: its tokens, and those of each request."""
+    found: dict[ProjectionConfig, tuple[int, int]] = {}
+    for tokens, new in ((size, new) for size in BATCHES for new in (1, size)):
+        tiles = merges and merging(tokens, tokens // new, matrices, device, hopper)
+        found.setdefault((tiles or projecting(tokens, matrices, device)).config, (tokens, new))
+    return list(found.values())
 
 
 def most_tokens(heads: int, device: Device) -> int:
-    """See `mla-core bench projections`, which has been run only on Hopper. A CPU takes its paths, to test them."""
-    return min(4096 // heads, 128) if device.arch in ("sm90", "cpu") else 0
+    """See `mla-core bench projections`, which has been run only on Hopper. The references lose nothing either way."""
+    return min(4096 // heads, 128) if device.arch == "sm90" or device.uses_reference else 0
 
 
 def _padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
-def _fit(columns: int, width: int, most: int = MAX_WIDTH) -> int:
-    return min(columns, _padded(width), most)
+def _fit(columns: int, width: int) -> int:
+    return min(columns, _padded(width))

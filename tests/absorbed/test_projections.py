@@ -214,12 +214,12 @@ def test_a_matrix_that_the_kernel_in_front_writes_takes_effect(device):
 @pytest.mark.parametrize("matrices", [(2, 512, 128), (12, 512, 128), (20, 512, 256), (64, 512, 128), (128, 512, 128)])
 def test_the_batches_of_a_warm_up_meet_every_config(matrices):
     def configs(batches):
-        found, gpu = set(), GPUS["sm90"]
+        found = set()
         for tokens, requests in batches:
             tiles = tuning.merging(tokens, requests, matrices, gpu, True) or tuning.projecting(tokens, matrices, gpu)
-            found |= {tiles.config, tuning.absorbing(tokens, (matrices[0], 128, 512), gpu).config}
+            found.add(tiles.config)
         return found
 
-    longest = max(64 // matrices[0], 1)
-    warmed = configs((tokens, -(-tokens // new)) for tokens in tuning.BATCHES for new in (1, longest))
-    assert configs((requests * new, requests) for requests in range(1, 300) for new in (1, 2, 4, 50)) == warmed
+    gpu = GPUS["sm90"]
+    warmed = configs((tokens, tokens // new) for tokens, new in tuning.least_batches(matrices, gpu, True, True))
+    assert configs((requests * new, requests) for requests in range(1, 300) for new in (1, 2, 4, 16, 50)) == warmed

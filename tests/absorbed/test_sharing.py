@@ -201,4 +201,4 @@ def test_warming_up_compiles_and_names_what_a_sharing_projected_layer_runs(devic
     with record_variants() as served:
         case.decode(w_uv=w_uk.mT, out=None)
     assert "sharing prefixes" in choice.config and f"{case.builder.config.block_rows} rows" in choice.config
-    assert served <= warmed and (ON_GPU or len(served) == 8)
+    assert served <= warmed and (ON_GPU or len(served) == 7)

@@ -97,3 +97,21 @@ def test_sparse_and_dense_options_do_not_mix(batch_invariant, options, message, 
     with record_variants() as launched, pytest.raises((TypeError, ValueError), match=message):
         mla.warm_up(cache, builder, torch.bfloat16, **options)
     assert not launched
+
+
+def test_no_batch_needs_another_kernel_to_project(device, seed):
+    spec, normal = mla.CacheSpec(16, 32, 16), functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    cache, builder = mla.KVCache(spec, normal(1, 16, 48)), mla.MetadataBuilder(spec, 32, 8, 8, device)
+    w_uk, w_uv = normal(32, 32, 32).split(16, 1)
+    with record_variants() as warmed:
+        mla.warm_up(cache, builder, torch.bfloat16, w_uk=w_uk, w_uv=w_uv.mT)
+
+    indices = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+    with record_variants() as served:
+        for tokens in (1, 3):
+            new = (torch.arange(tokens, device=device), *normal(tokens, 48).split([32, 16], -1))
+            q = mla.update_cache(cache, *new, *normal(tokens, 32, 32).split(16, -1), w_uk=w_uk, static_w_uk=True)
+            step = builder.build(indices([[0]]), indices([9]), indices([0, tokens]), tokens)
+            mla.decode(q, cache, step, scale=0.1, w_uv=w_uv.mT)
+    assert {"portable_project", "project_values"} <= {name for name, _ in served}
+    assert served <= warmed

@@ -58,11 +58,11 @@ def find_runs(
     """
     row, total_rows = token * heads + head, tokens * heads
     block = pieces.read_split_block(plan, tl.minimum(record, config.workers - 1), total_rows, height)
+    listed = pieces.read_sharing(plan, 0).shared_rows // heads if config.sharing else 0
     inside = row - block.row
     own = _pick((inside >= 0) & (inside < block.rows), block.first_partial + inside, block.pieces)
     group = own * 0
     if config.sharing:  # Members bring whole tokens, so the table goes round the heads as the query does.
-        listed = pieces.read_sharing(plan, 0).shared_rows // heads
         for first in range(0, listed, config.search):
             place = tl.minimum(first + record, listed - 1) * heads + head
             shared = SharedRow(*pieces.read_record(plan + config.workers * RECORD + place * SHARED_RECORD, 5))

@@ -28,18 +28,20 @@ from mla_core.kernels.common.rows import Rows, row_start
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_values(latents: Rows, w_uv: Matrices, out: Rows, tokens: tl.tensor, config: ProjectionConfig) -> None:
-    """For latents that are merged already."""
+    """For latents that are merged already. Neighbouring programs take the same strip, and so find it in L2."""
     admit_next_kernel()
-    head, tile, first_column = locate(tl.program_id(0), config)
+    tiles = tl.cdiv(tokens, config.tokens)
+    tile, program = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    head, _, first_column = locate(program, config)
     token = tile * config.tokens + tl.arange(0, config.tokens)[:, None]
     column = first_column + tl.arange(0, config.columns)[None, :]
     if config.step == 0:
-        strip = load_strip(w_uv, tl.program_id(0), config)
+        strip = load_strip(w_uv, program, config)
         await_previous_kernel()
         values = multiply(latents, token, token < tokens, strip, config)
     else:
         if tile == 0:
-            prefetch_strip(w_uv, tl.program_id(0), config)
+            prefetch_strip(w_uv, program, config)
         await_previous_kernel()
         values = tl.zeros([config.tokens, config.columns], tl.float32)
         for first in range(0, config.depth, config.step):

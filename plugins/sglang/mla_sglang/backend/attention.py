@@ -177,6 +177,7 @@ class Backend(AttentionBackend):
         if q_rope is None or k_rope is None:
             (q, q_rope), (k, k_rope) = (x.split([self.spec.latent_dim, self.spec.rope_dim], -1) for x in (q, k))
         slots = self.forward_metadata.own_slots(forward_batch)[: tokens if save_kv_cache else 0]
+        steps, scale = self.forward_metadata.steps(tokens), layer.scaling
         query = mla.update_cache(
             cache,
             slots,
@@ -192,7 +193,6 @@ class Backend(AttentionBackend):
             w_uk=w_uk,
             static_w_uk=True,
         )
-        steps, scale = self.forward_metadata.steps(tokens), layer.scaling
         if w_uv is not None:
             return mla.decode(query, cache, steps[0], scale=scale, w_uv=w_uv).flatten(1)
         if self.shard:  # SGLang merges the ranks' parts.
