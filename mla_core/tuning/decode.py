@@ -200,6 +200,10 @@ def _hopper_dequantised(
 ) -> HopperDecodeConfig:
     sizes, slack = (2, spec.rope_dim > 0, rows, 0), SLACK if rows == 64 else 0
     mantissas, budget = spec.fields.scales.dtype == torch.float32, BUDGETS[f"dequantised {rows}"]
+    if _divides(spec, rows, sparse):
+        budget = budget | {"ahead": 3}
+    elif rows == 64 and not sparse:  # The scorer's masks take the registers of a strip.
+        budget = budget | {"ahead": 4, "loader_registers": 104}
     return HopperDecodeConfig(
         False, *sizes, False, box=0, stages=2, in_flight=0, slack=slack, narrow=rows < 64, mantissas=mantissas, **budget
     )
@@ -211,7 +215,7 @@ HOPPER_FORMATS = {"uniform": _hopper_uniform, "fp8_ds_mla": _hopper_packed} | di
 
 
 def _divides(spec: CacheSpec, rows: int, sparse: bool) -> bool:
-    """A loader of 32 registers has room to divide two keys' positions by the page size, or to shift four."""
+    """Whether a loader with no registers to spare must divide its keys' positions by the page size, and not shift."""
     return rows == 64 and not sparse and spec.page_size.bit_count() > 1
 
 

@@ -158,7 +158,7 @@ def _row_mask(batch: Batch, piece: Piece, row: gl.tensor, q: QueryTiles) -> mask
 @gluon.jit
 def _is_valid(batch: Batch, piece: Piece, pool: Pool, config: HopperDecodeConfig) -> gl.tensor:
     """This runs while the query is on its way. Most pieces take one round of loads."""
-    ENTRIES: gl.constexpr = 256 if pool.page_size >= 16 else 2048
+    ENTRIES: gl.constexpr = 256 if pool.page_size >= 16 or config.ahead > 0 else 2048
     return is_valid(batch, piece, pool, _count(ENTRIES, ALL_THREADS), config.rows)
 
 
