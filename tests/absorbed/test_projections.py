@@ -37,13 +37,18 @@ def assert_as_good_as_the_chain(got, latents, exact, w_uv):
 
 @pytest.mark.parametrize(
     ("spec", "query_dtype", "dtype", "value"),
-    [(SPEC, BF16, BF16, 256), (mla.CacheSpec(16, R, E, FP8), FP8, FP16, 40)],
-    ids=["glm", "fp8"],
+    [
+        (SPEC, BF16, BF16, 256),
+        (mla.CacheSpec(16, R, E, FP8), FP8, FP16, 40),
+        (mla.CacheSpec(64, R // 2, 0), BF16, BF16, 128),
+    ],
+    ids=["glm", "fp8", "narrow"],
 )
 def test_decode_projects_its_result(spec, query_dtype, dtype, value, device, kernels):
     case = DecodeCase(spec, 3, [200, 0, 70], [2, 1, 1], device, query_dtype=query_dtype, padding_tokens=1)
     step, (_, w_uv) = case.build(), matrices(3, 16, value, device, dtype)
-    latents, plain_lse = case.decode(step, out=poisoned((5, 3, R), dtype, device))
+    w_uv = w_uv[:, : spec.latent_dim]
+    latents, plain_lse = case.decode(step, out=poisoned((5, 3, spec.latent_dim), dtype, device))
     out, lse = case.decode(step, w_uv=w_uv, out=None)
     assert (out.shape, out.dtype) == ((5, 3, value), dtype)
     assert_as_good_as_the_chain(out, latents, case.expected()[0], w_uv)
