@@ -202,7 +202,7 @@ def _hopper_dequantised(
     mantissas, budget = spec.fields.scales.dtype == torch.float32, BUDGETS[f"dequantised {rows}"]
     if _divides(spec, rows, sparse):
         budget = budget | {"ahead": 3}
-    elif rows == 64 and not sparse:  # The scorer's masks take the registers of a strip.
+    elif rows == 64 and not sparse and not mantissas:  # A tree's mask takes the registers of a strip.
         budget = budget | {"ahead": 4, "loader_registers": 104}
     return HopperDecodeConfig(
         False, *sizes, False, box=0, stages=2, in_flight=0, slack=slack, narrow=rows < 64, mantissas=mantissas, **budget
