@@ -202,8 +202,8 @@ def _hopper_dequantised(
     mantissas, budget = spec.fields.scales.dtype == torch.float32, BUDGETS[f"dequantised {rows}"]
     if _divides(spec, rows, sparse):
         budget = budget | {"ahead": 3}
-    elif rows == 64 and not sparse and not mantissas:  # A tree's mask takes the registers of a strip.
-        budget = budget | {"ahead": 4, "loader_registers": 104}
+    elif rows == 64 and not sparse:  # Pages take the registers of a strip, and a tree's mask or the mantissas more.
+        budget = budget | {"ahead": 4, "loader_registers": 112 if mantissas else 104}
     return HopperDecodeConfig(
         False, *sizes, False, box=0, stages=2, in_flight=0, slack=slack, narrow=rows < 64, mantissas=mantissas, **budget
     )
