@@ -33,8 +33,8 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}, "di
 DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 4}}
 
 ENGINES = {
-    "v4-flash": Engine("v4-flash"),
-    "v4-flash-mtp": Engine("v4-flash-mtp", MTP | LAZY_CACHE),
+    "v4-flash": Engine("v4-flash", LAZY_CACHE),  # With drafts, that would take a vocabulary of 8192.
+    "v4-flash-mtp": Engine("v4-flash-mtp", MTP),
     "v4-pro": Engine("v4-pro"),
     "glm-flash": Engine("glm-flash", TEXT),
     "glm-flash-fp8-mtp": Engine("glm-flash-mtp", TEXT | MTP | {"kv_cache_dtype": "fp8_ds_mla"}),
