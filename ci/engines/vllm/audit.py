@@ -19,7 +19,7 @@ from mla_core.testing.older_gpu import OLDER
 LIBRARIES = ("vllm/_C_stable_libtorch.abi3.so", "vllm/_moe_C_stable_libtorch.abi3.so", "torch/lib/libtorch_cuda.so")
 # cuBLAS and the driver bring other kernels to each GPU, and Marlin takes whatever shared memory the driver reports.
 NVIDIAS_OWN = re.compile(r"nvjet_|_xmma_|cublas|cutlass::Kernel2<cutlass_\d+_|^mem(cpy|set)\d*")
-FITS_ITSELF = re.compile(r"::Marlin<")
+FITS_ITSELF = re.compile(r"^void marlin(_moe_wna16)?::")
 STUB = 1 / 4  # A kernel that only traps on older GPUs is there too, but with less than this share of Hopper's code.
 
 
