@@ -11,7 +11,9 @@ pytestmark = pytest.mark.slow
 def compile_the_norms():
     """The IR of each kernel that the layer's first step launches under our hooks, and vLLM's own error there."""
     from triton.compiler.errors import CompilationError
+    from vllm.config import DeviceConfig, VllmConfig
     from vllm.models.deepseek_v32 import attention
+    from vllm.v1.worker.worker_base import WorkerBase
 
     from mla_core.testing import offline
     from mla_vllm.backend import indexer
@@ -30,6 +32,10 @@ def compile_the_norms():
             normalise()
         indexer.install()
         normalise()
+        # A later engine without the flag gets vLLM's kernel back.
+        WorkerBase(VllmConfig(device_config=DeviceConfig("cpu")), 0, 0, "")
+        with pytest.raises(CompilationError):
+            normalise()
     return {kernel.name: kernel.asm["ttgir"] for kernel in kernels}, str(refusal.value)
 
 

@@ -5,6 +5,7 @@ with casts that Triton lacks before SM89. So here the first only normalises, the
 ops do the rest just before the layer attends.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,13 +25,15 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 import mla_core as mla
-from mla_vllm import NAME, is_from, rules, wrap
+from mla_vllm import NAME, is_from, rules
 from mla_vllm.backend import fusion
 from mla_vllm.backend.routing import SHORT_EXTEND
 
 PAGE = 64
 NO_ANSWER = -2  # Throughout a row of `select_keys`.
 LAYER = "models.deepseek_v32.attention"
+
+_switch = SimpleNamespace(is_on=False)
 
 
 def is_needed() -> bool:
@@ -47,8 +50,24 @@ def refusals(config: VllmConfig, cache_dtype: str | None) -> Iterator[str]:
 
 def install() -> None:
     """Before the model is built: vLLM makes a layer's indexer first, and chooses its backend afterwards."""
-    for target, hook in INDEXER_HOOKS.items():
-        wrap(target, hook)
+    from mla_vllm.backend import hooks  # It imports this module.
+
+    hooks.install({target: _switched(hook) for target, hook in INDEXER_HOOKS.items()} | WORKER_HOOKS)
+    _switch.is_on = True
+
+
+@functools.cache
+def _switched(hook: Callable[..., Any]) -> Callable[..., Any]:
+    def call(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return hook(theirs, *args, **kwargs) if _switch.is_on else theirs(*args, **kwargs)
+
+    return call
+
+
+def _switch_off(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A later engine in this process gets vLLM's indexer back, unless its start calls `install` again."""
+    _switch.is_on = False
+    start(*args, **kwargs)
 
 
 def adapt(layer: Any) -> None:
@@ -242,3 +261,4 @@ INDEXER_HOOKS: dict[str, Callable[..., Any]] = {
     f"{LAYER}.DeepseekV32Attention._sparse_indexer_and_attn": _rotate_and_store,
     f"{LAYER}.sparse_attn_indexer": _select,
 }
+WORKER_HOOKS: dict[str, Callable[..., Any]] = {"v1.worker.worker_base.WorkerBase.__init__": _switch_off}
