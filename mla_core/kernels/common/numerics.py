@@ -165,7 +165,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fp8_bytes(x: tl.tensor) -> tl.tensor:
-    if not INTERPRETED and cuda_capability_geq(8, 9):
+    if not INTERPRETED and cuda_capability_geq(9, 0):  # For SM89, Triton rounds twice, by way of float16.
         encoded = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         size = tl.minimum(tl.abs(x), FP8_MAX)
