@@ -31,9 +31,10 @@ _FOLDERS = ("", "vllm/", "vllm_flash_attn/", "vllm/vllm_flash_attn/")
 class Peers:
     """The libraries under `path` (a folder, a vLLM wheel or a zip), or else those of the installed vLLM."""
 
-    def __init__(self, device: torch.device, path: Path | None = None) -> None:
+    def __init__(self, device: torch.device, path: Path | None = None, gpu: devices.Device | None = None) -> None:
+        """`gpu` is what the device really is, for a run in which it poses as another."""
         self.notes: list[str] = []  # Who was left out of the run and why, and what a peer stands for.
-        self._gpu = devices.describe(device)
+        self._device, self._gpu = device, gpu
         self._ops: dict[str, Any] = {}
         self._root = _installed() if path is None else _open(path)
         if path is not None and not any(self.find(library.file) for library in LIBRARIES.values()):
@@ -61,7 +62,7 @@ class Peers:
             self.notes.append(text)
 
     def _load(self, library: Library) -> Any | None:
-        file, device = self.find(library.file), self._gpu
+        file, device = self.find(library.file), self._gpu or devices.describe(self._device)
         if library.needs_hopper and device.arch != "sm90":
             reason = "it needs a Hopper GPU"
         elif not device.is_nvidia:

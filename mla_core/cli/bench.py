@@ -74,7 +74,7 @@ def _bench(args: argparse.Namespace) -> None:
     bench_model.check_options(args)
     draw = _plotter(args.plot)
     device = devices.resolve("cuda" if torch.cuda.is_available() else "cpu")
-    options = Options(device, Peers(device, args.peers))
+    options = Options(device, Peers(device, args.peers, devices.describe(device)))
     cells = list(bench_model.cells(args, options) if args.model else _suite_cells(args, options))
     if device.type == "cpu":
         raise ValueError(f"bench needs a GPU, and torch {torch.__version__} finds none; info and report run without")
