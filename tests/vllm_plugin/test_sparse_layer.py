@@ -45,6 +45,12 @@ def test_positions_find_their_keys(case, results):
     assert padding_is_zero
 
 
+def test_the_core_projects_only_what_no_other_rank_must_see_first(results):
+    error, share = results["projections"]
+    assert error < 0.01
+    assert share == "Tensor", "under ShardQ, vLLM exchanges a rank's share of the tokens before W_UV"
+
+
 def run_cases(model, folder):
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
@@ -61,7 +67,28 @@ def run_cases(model, folder):
             patch.setenv("MLA_FP8_QUERY", fp8_query)
             config.cache_config.cache_dtype = cache_dtype
             results[case] = attend(config, make_layer(config, f"model.layers.{number}.attn", padding))
-        return results
+        config.cache_config.cache_dtype = "auto"
+        return results | {"projections": project(config, make_layer(config, "model.layers.99.attn", 0), patch)}
+
+
+def project(config, layer, patch):
+    """The error of DeepSeek-V3.2's product after attention, and what a query with the heads of two ranks gets."""
+    tokens, table = sum(QUERY_LENS) + 1, torch.arange(10, dtype=torch.int32).view(2, 5)
+    layer.kv_cache.normal_()
+    layer.impl.topk_indices_buffer[:-1, :9] = torch.arange(9)
+    q, w_uv = (
+        torch.randn(shape, dtype=DTYPE, device=DEVICE) for shape in ((tokens, 2 * HEADS, 576), (HEADS, 512, 128))
+    )
+    step = metadata(config, layer, table, tokens)
+    patch.setattr("mla_vllm.backend.deferred.projected_tokens", lambda _: 128)  # Hopper's, at 16 heads.
+    share, own = (layer.impl.forward_mqa(part, layer.kv_cache, step, layer)[0] for part in (q, q[:, :HEADS]))
+    if not isinstance(share, torch.Tensor):
+        return 0.0, type(share).__name__
+    assert not isinstance(own, torch.Tensor), "the backend left W_UV to vLLM"
+    out = q.new_empty(tokens, HEADS, 128).transpose(0, 1)
+    torch.bmm(own.view(-1, HEADS, 512).transpose(0, 1), w_uv, out=out)
+    want = share[:, :HEADS].transpose(0, 1).float() @ w_uv.float()
+    return float((out - want).norm() / want.norm()), "Tensor"
 
 
 def make_layer(config, name, padding):

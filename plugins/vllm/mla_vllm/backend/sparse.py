@@ -133,7 +133,9 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         """Under ShardQ, ranks exchange their results before W_UV."""
         attend, _ = super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
         first = q[0] if isinstance(q, tuple) else q
-        if attn_metadata.shardq is None and len(first) <= deferred.projected_tokens(layer):
+        # A rank's share of the tokens comes with metadata that does not say so, but with the heads of all ranks.
+        is_exchanged = attn_metadata.shardq is not None or first.shape[1] != self.num_heads
+        if not is_exchanged and len(first) <= deferred.projected_tokens(layer):
             return deferred.Unprojected(attend), None
         return attend(out=first.new_empty((*first.shape[:2], self.kv_lora_rank), dtype=self.dtype)), None
 
