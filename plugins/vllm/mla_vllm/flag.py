@@ -27,12 +27,13 @@ def prepare_layers(config: Any) -> None:
     is_sparse = hasattr(model.hf_text_config, "index_topk")
     if not (is_sparse or envs.VLLM_BATCH_INVARIANT):  # The backend can then wait until the worker has its device.
         return
+    from mla_vllm import versions
     from mla_vllm.backend import hooks, indexer
 
     if envs.VLLM_BATCH_INVARIANT:
-        hooks.install(hooks.INVARIANCE_HOOKS)
+        versions.install(hooks.INVARIANCE_HOOKS)
     if model.architecture in rules.COMPRESSED_MODELS:
-        hooks.install(hooks.V4_HOOKS if model.architecture == rules.V4 else hooks.V41_HOOKS)
+        versions.install(hooks.V4_HOOKS if model.architecture == rules.V4 else hooks.V41_HOOKS)
     elif is_sparse and indexer.is_needed():
         indexer.install()
 

@@ -3,6 +3,10 @@
 import importlib
 import inspect
 import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from mla_vllm import wrap
 
 TESTED = "0.36.0"
 # These import much of their model, and libraries that not every platform has. `layer_class` checks them.
@@ -60,3 +64,12 @@ def _classes() -> list[type]:
     names = [f"{backend.__name__}.{name}" for name in found if name not in OF_ONE_MODEL]
     members = [(name, vars(importlib.import_module(name)).values()) for name in names]
     return [cls for name, own in members for cls in own if inspect.isclass(cls) and cls.__module__ == name]
+
+
+def install(hooks: dict[str, Callable[..., Any]]) -> None:
+    """Wraps each of vLLM's names. One that this release lacks stops start-up."""
+    for target, hook in hooks.items():
+        try:
+            wrap(target, hook)
+        except (ImportError, AttributeError) as error:
+            raise incompatible(error) from error

@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.forward_context import get_forward_context
 
 import mla_core as mla
-from mla_vllm import NAME, SPARSE_NAME, is_from, is_ours, rules, versions, wrap
+from mla_vllm import NAME, SPARSE_NAME, is_from, is_ours, rules, versions
 from mla_vllm.backend import fusion, indexer, lora
 
 
@@ -131,15 +131,7 @@ V41_HOOKS: dict[str, Callable[..., Any]] = {
 }
 
 
-def install(hooks: dict[str, Callable[..., Any]]) -> None:
-    for target, hook in hooks.items():
-        try:
-            wrap(target, hook)
-        except (ImportError, AttributeError) as error:
-            raise versions.incompatible(error) from error
-
-
-install(HOOKS)
+versions.install(HOOKS)
 
 
 def adapt(layer: Any) -> None:
@@ -151,10 +143,10 @@ def adapt(layer: Any) -> None:
     if getattr(layer.impl, "our_indexer", False):
         indexer.adapt(layer)
     elif layer.kv_cache_dtype == rules.FOUR_BITS and is_from(layer, indexer.LAYER):
-        install(FOUR_BIT_HOOKS)
+        versions.install(FOUR_BIT_HOOKS)
     if not is_from(layer, KIMI):
         return
-    install(KIMI_HOOKS)
+    versions.install(KIMI_HOOKS)
     layer.impl.trial_bytes = 0
     layer.rotary = layer.rotary_emb and fusion.rotary_of(layer.rotary_emb)
 

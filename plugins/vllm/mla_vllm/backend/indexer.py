@@ -25,7 +25,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 import mla_core as mla
-from mla_vllm import NAME, is_from, rules
+from mla_vllm import NAME, is_from, rules, versions
 from mla_vllm.backend import fusion
 from mla_vllm.backend.routing import SHORT_EXTEND
 
@@ -50,9 +50,7 @@ def refusals(config: VllmConfig, cache_dtype: str | None) -> Iterator[str]:
 
 def install() -> None:
     """Before the model is built: vLLM makes a layer's indexer first, and chooses its backend afterwards."""
-    from mla_vllm.backend import hooks  # It imports this module.
-
-    hooks.install({target: _switched(hook) for target, hook in INDEXER_HOOKS.items()} | WORKER_HOOKS)
+    versions.install({target: _switched(hook) for target, hook in INDEXER_HOOKS.items()} | WORKER_HOOKS)
     _switch.is_on = True
 
 
