@@ -127,9 +127,7 @@ def run_kernels(
     """Attends by `batch.plan`, or to `lists`, for which the kernel plans. It allocates after its last check."""
     device, (tokens, heads, _), value_width = cache.device, query.latent.base.shape, cache.spec.value_width
     latents = out if w_uv is None else None  # Where attention leaves its result.
-    given = [query.latent, query.rope, *([] if latents is None else [rows_of(latents)])]
-    regular = cache.is_regular and is_regular(*given)
-    family = _choose_family(shape._replace(regular=regular), planner, batch.mode.whole)
+    family = _choose_family(shape._replace(regular=are_regular(query, latents, cache)), planner, batch.mode.whole)
     config = family.config(shape, planner.config, planner.gpu)
     size = scratch_bytes(planner.partial_rows, value_width, config.partial_dtype)
     if workspace is not None and workspace.nbytes < size:
@@ -167,6 +165,12 @@ def run_kernels(
     if w_uv is not None:
         projection.project(latents, w_uv, out)
     return out if lse is None else (out, lse)
+
+
+def are_regular(query: Query, out: torch.Tensor | None, *caches: KVCache) -> bool:
+    """A `Shape`'s `regular`. A result that is yet to be allocated will be."""
+    given = [query.latent, query.rope, *([] if out is None else [rows_of(out)])]
+    return all(cache.is_regular for cache in caches) and is_regular(*given)
 
 
 def scratch_bytes(partial_rows: int, value_width: int, dtype: torch.dtype) -> int:

@@ -17,7 +17,6 @@ from mla_core.absorbed.planner import Planner, most_tokens
 from mla_core.cache.kv_cache import KVCache
 from mla_core.kernels.common.operands import Query
 from mla_core.kernels.common.pieces import Batch, Mode
-from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.plan.lists import Lists as KernelLists
 from mla_core.merge import merge_pair
 from mla_core.reference import decode as reference
@@ -159,8 +158,7 @@ def _attend(
 def _joins(query: Query, query_dtype: torch.dtype, own: Lists, extra: Lists | None, out: torch.Tensor | None) -> bool:
     """Whether one attention kernel takes the sinks and both caches."""
     cache, other = own[0], (extra or own)[0]
-    regular = is_regular(query.latent, query.rope, *([] if out is None else [rows_of(out)]))
-    regular &= cache.is_regular and other.is_regular
+    regular = bind.are_regular(query, out, cache, other)
     shape = tuning.Shape(cache.spec, query.latent.base.shape[1], query_dtype, sparse=True, regular=regular)
     return families.choose(shape, devices.describe(cache.device), settings.kernels())[0].joins(cache.spec, other.spec)
 
