@@ -47,11 +47,11 @@ CONFIG: dict[str, Any] = {
 }
 
 
-def v4(path: Path, *, heads: int = 8, top_k: int = 512, mtp: bool = False) -> Path:
+def v4(path: Path, *, heads: int = 8, top_k: int = 512, mtp: bool = False, vocabulary: int = VOCABULARY) -> Path:
     """One layer of each kind, for `pooled_keys.batches`. With `mtp`, drafts are mostly right if their attention is."""
     ratios = [0, 4, 128]
-    config = _config(heads, ratios) | {"index_n_heads": 64, "index_topk": top_k}
-    weights = _ends() | _mixer("hc_head", STREAMS, 1)
+    config = _config(heads, ratios) | {"index_n_heads": 64, "index_topk": top_k, "vocab_size": vocabulary}
+    weights = _ends(vocabulary) | _mixer("hc_head", STREAMS, 1)
     for number, ratio in enumerate(ratios):
         layer = _layer(heads, gain=(1 / 8 if mtp else 2) if number else 1)
         if ratio:
@@ -79,7 +79,7 @@ def v41(path: Path, *, heads: int = 8) -> Path:
     text |= {"candidate_source_layer_id": 3, "candidate_topk_blocks": 256, "candidate_block_size": 8}
     text |= {"dspark_target_layer_ids": [3, 4], "dspark_markov_rank": NARROW, "dspark_block_size": 4}
     text |= {"dspark_noise_token_id": 7}
-    weights = _ends() | {f"image_{mark}": torch.zeros(HIDDEN) for mark in ("start", "newline", "end")}
+    weights = _ends(VOCABULARY) | {f"image_{mark}": torch.zeros(HIDDEN) for mark in ("start", "newline", "end")}
     for number, ratio in enumerate(ratios):
         layer = _layer(heads)
         layer["attn.wq_b.weight"] *= 0.8  # Nothing normalises the query.
@@ -103,9 +103,9 @@ def _config(heads: int, ratios: list[int]) -> dict[str, Any]:
     return CONFIG | layers | {"num_attention_heads": heads, "o_groups": heads // 8}
 
 
-def _ends() -> Weights:
-    embedding = {"embed.weight": pooled_keys.embedding(VOCABULARY)}
-    return embedding | _matrices(head=(VOCABULARY, HIDDEN)) | _norms(HIDDEN, "norm")
+def _ends(vocabulary: int) -> Weights:
+    embedding = {"embed.weight": pooled_keys.embedding(vocabulary)}
+    return embedding | _matrices(head=(vocabulary, HIDDEN)) | _norms(HIDDEN, "norm")
 
 
 def _layer(heads: int, gain: float = 1) -> Weights:
