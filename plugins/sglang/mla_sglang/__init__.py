@@ -1,7 +1,8 @@
-"""The SGLang plugin. Every SGLang process loads it, so it registers a name, patches nothing and imports no kernel."""
+"""The SGLang plugin. Every SGLang process loads it, so it only registers backends, and imports no kernel."""
 
 import contextlib
 import functools
+import importlib
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +11,13 @@ from packaging.version import Version
 
 NAME = "mla_core"
 SGLANG_VERSION = "1.0.1"
+# SGLang's code for these kinds of model tests its own backend's name, so that name stays. Each kind has a package here.
+INNER_NAMES = {"sparse": "dsa", "compressed": "dsv4"}
+BACKEND_OPTIONS = tuple(f"{phase}attention_backend" for phase in ("", "prefill_", "decode_", "speculative_draft_"))
 
 # Steps in which SGLang settles its arguments, and the function of `arguments` that runs around each.
 ARGUMENT_STEPS = {
-    "handle_model_specific_adjustments": "choose_page_size",  # The first step that reads it.
+    "handle_model_specific_adjustments": "adjust_to_model",  # The first step that reads the page size.
     "handle_speculative_decoding": "allow_paged_trees",
     "validate_training_free_loop": "check_options",  # The last step.
 }
@@ -30,12 +34,14 @@ def register() -> None:
 def _register() -> None:
     from sglang.srt.arg_groups import choices
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
 
     choices.add_attention_backend_choices([NAME])
     choices.add_deterministic_attention_backend_choices([NAME])
     choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
     register_attention_backend(NAME)(_create_backend)
+    for kind, name in INNER_NAMES.items():
+        register_attention_backend(name)(functools.partial(_create_inner_backend, kind, ATTENTION_BACKENDS[name]))
     for step, function in ARGUMENT_STEPS.items():
         register_resolution_hook(step)(functools.partial(_around_step, function))
 
@@ -52,9 +58,22 @@ def _create_backend(runner: Any) -> Any:
         return backend
 
 
+def _create_inner_backend(kind: str, create: Callable[[Any], Any], runner: Any) -> Any:
+    """SGLang's own backend, which is hooked only if the user has named ours."""
+    if not _is_chosen(runner.server_args):
+        return create(runner)
+    _check_version()
+    with _blaming_the_version():
+        return importlib.import_module(f"mla_sglang.{kind}.backend").create(runner, create)
+
+
+def _is_chosen(args: Any) -> bool:
+    """These fields stay as the user gave them, whatever SGLang settles on, and every worker gets a copy."""
+    return any(getattr(args, name) == NAME for name in BACKEND_OPTIONS)
+
+
 def _around_step(function: str, args: Any, step: Callable[[Any], None]) -> None:
-    phases = ("", "prefill_", "decode_", "speculative_draft_")
-    if all(getattr(args, f"{phase}attention_backend") != NAME for phase in phases):
+    if not _is_chosen(args):
         return step(args)
     _check_version()
     _warn_if_untested()  # Only the launching process settles the arguments.

@@ -13,9 +13,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution, supports_mamba_c
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig, is_deepseek_dsa, uses_compressed_kv_attention
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_platform
 
 from mla_core import settings
-from mla_sglang import NAME, rules
+from mla_sglang import BACKEND_OPTIONS, INNER_NAMES, NAME, rules
 
 DEFAULT_PAGE_SIZE = 64
 STOCK_DRAFT_BACKEND = "triton"  # It takes any page size, trees and graphs, on every GPU.
@@ -33,15 +34,37 @@ def describe(model: Any) -> rules.Model:
     return with_attention("sparse" if is_deepseek_dsa(model.hf_config) else "mla")
 
 
-def choose_page_size(args: Any, step: Callable) -> None:
+def adjust_to_model(args: Any, step: Callable) -> None:
+    model = describe(model_config_of(args))
+    rules.refuse(rules.model_refusals(model))  # Before this step, which gives some models their own backend.
+    if model.attention in INNER_NAMES:
+        _take_inner_name(args, model)
+    else:
+        _choose_page_size(args)
+    step(args)
+
+
+def _take_inner_name(args: Any, model: rules.Model) -> None:
+    """SGLang goes on as if it had been given its own backend, and the routes through it that the plugin hooks."""
+    rules.refuse(rules.inner_refusals(_options(args, model), model))  # Before SGLang has its own say on them.
+    names = {name: INNER_NAMES[model.attention] for name in BACKEND_OPTIONS if getattr(args, name) == NAME}
+    declare_resolution(args, NAME, **names, **rules.KINDS[model.attention].routes(_options(args, model)))
+
+
+def _options(args: Any, model: rules.Model) -> rules.Options:
+    """The arguments as settled so far, but for those that an inner name has changed."""
+    view = resolved_view(args)
+    given = (*BACKEND_OPTIONS, *rules.KINDS[model.attention].ROUTES) if model.attention in INNER_NAMES else ()
+    return lambda name: getattr(args if name in given else view, name)
+
+
+def _choose_page_size(args: Any) -> None:
     """Sets the page size as --page-size would, so that all that SGLang derives from it follows."""
     view, model, variable = resolved_view(args), model_config_of(args), settings.page_size()
-    rules.refuse(rules.model_refusals(describe(model)))  # Before this step, which gives some models their own backend.
     if view.page_size is None:
         declare_resolution(args, NAME, page_size=variable or _default_page_size(view, model))
     elif variable and variable != view.page_size:
         rules.refuse([f"MLA_PAGE_SIZE is {variable}, but --page-size is {view.page_size}: give only one of them"])
-    step(args)
 
 
 def _default_page_size(view: Any, model: Any) -> int:
@@ -60,16 +83,18 @@ def _default_page_size(view: Any, model: Any) -> int:
 def allow_paged_trees(args: Any, step: Callable) -> None:
     """This step allows trees on pages only to the names on a local list, so ours stands in for one that is."""
     backend = resolved_view(args).attention_backend
+    if backend in INNER_NAMES.values():
+        return step(args)
     declare_resolution(args, NAME, attention_backend="triton")
     step(args)
     declare_resolution(args, NAME, attention_backend=backend)
 
 
 def check_options(args: Any, step: Callable) -> None:
-    view, drafter = resolved_view(args), _drafter(args)
+    view, model, drafter = resolved_view(args), describe(model_config_of(args)), _drafter(args)
     settings.fp8_query()  # A mistyped value fails here, before any weights are read.
-    of_options = rules.option_refusals(functools.partial(getattr, view), describe(model_config_of(args)), drafter)
-    rules.refuse([*of_options, *_platform_refusals(view)])
+    of_options = rules.option_refusals(_options(args, model), model, drafter)
+    rules.refuse([*of_options, *rules.device_refusals(model, _arch(view)), *_platform_refusals(view)])
     for warning in rules.option_warnings(functools.partial(getattr, view)):
         logging.getLogger(__name__).warning(warning)
     if not rules.drafts_with_mla(drafter) and view.speculative_draft_attention_backend is None:
@@ -97,5 +122,9 @@ def _platform_refusals(view: Any) -> Iterator[str]:
         yield "a prefill graph has no place for the LSEs that --dcp-size merges: add --disable-prefill-cuda-graph"
     if settings.kernels() == "torch" and view.device == "cuda" and view.cuda_graph_config.decode.backend != "disabled":
         yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --disable-decode-cuda-graph"
-    if view.device not in ("cuda", "cpu") or torch.version.hip:
-        yield rules.NOT_NVIDIA
+
+
+def _arch(view: Any) -> str:
+    if view.device != "cuda":
+        return view.device
+    return "hip" if torch.version.hip else f"sm{get_platform().device_sm}"

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import mla_core as mla
-from mla_sglang import NAME
+from mla_sglang import BACKEND_OPTIONS, NAME
+from mla_sglang.compressed import rules as compressed
+from mla_sglang.sparse import rules as sparse
 
 Options = Callable[[str], Any]
 """Gives an argument's value by its name in `ServerArgs`, or None for its default. A dictionary's `get` is one."""
 
-NOT_NVIDIA = f"SGLang takes other paths off NVIDIA GPUs: drop --attention-backend {NAME}"
+KINDS: dict[str, Any] = {"sparse": sparse, "compressed": compressed}
+"""The further rules of the models that SGLang's own backends serve, with the core's kernels inside."""
+
 MAX_TREE = 64  # A token's mask is one word.
 ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3")
 CACHE_DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp8_e4m3": "fp8"}
@@ -91,16 +95,8 @@ def refuse(reasons: Iterable[str]) -> None:
 
 def model_refusals(model: Model) -> Iterator[str]:
     name, config, drop = model.architecture, model.config, f"drop --attention-backend {NAME}"
-    if model.attention == "compressed":
-        yield (
-            f"{name} attends to a sliding window and a compressed cache, in layers that only SGLang's own backend "
-            f"serves: {drop}"
-        )
-    elif model.attention == "sparse":
-        yield (
-            f"{name} uses sparse attention, whose indexer is part of SGLang's own backend: "
-            "use --attention-backend dsa, or vLLM with --attention-backend MLA_CORE"
-        )
+    if model.attention in KINDS:
+        yield from (f"{name} {fault}: {drop}" for fault in KINDS[model.attention].model_faults(model))
     elif model.attention != "mla":
         yield f"{name} does not use MLA: {drop}"
     else:
@@ -116,18 +112,44 @@ def model_refusals(model: Model) -> Iterator[str]:
 
 def option_refusals(option: Options, model: Model, drafter: Model | None = None) -> Iterator[str]:
     """`drafter` is the draft model, if it has a checkpoint of its own."""
-    for name, (off, reason) in UNSUPPORTED.items():
-        if option(name) not in (off, None):
-            yield f"{_flag(name)} is not supported, since {reason}: drop it"
+    yield from _unsupported(option, UNSUPPORTED)
     if option("model_impl") not in (None, "auto", "sglang"):
         yield f"--model-impl {option('model_impl')} builds none of SGLang's MLA layers: drop it"
     yield from _dtypes(option, model, drafter)
-    yield from _other_backends(option, model)
-    yield from _layout(option)
+    if model.attention in KINDS:
+        yield from inner_refusals(option, model)
+    else:
+        yield from _other_backends(option, model)
+        yield from _layout(option)
     if option("speculative_algorithm"):
-        yield from _drafting(option, drafter)
+        yield from _drafting(option, model, drafter)
     if option("enable_two_batch_overlap") and model.config.get("llama_4_scaling"):
         yield "SGLang's split batches leave out this model's query scaling: drop --enable-two-batch-overlap"
+
+
+def inner_refusals(option: Options, model: Model) -> Iterator[str]:
+    """Whatever would lead past the core's kernels, in a backend of SGLang's."""
+    kind, layout, page_size = KINDS[model.attention], mla.settings.cache_layout(), mla.settings.page_size()
+    if option("attention_backend") != NAME or {_backend(option, "prefill"), _backend(option, "decode")} != {NAME}:
+        others = " and ".join(_flag(name) for name in BACKEND_OPTIONS[1:3] if option(name)) or "the others"
+        yield f"this model needs one backend for all phases: give --attention-backend {NAME}, and drop {others}"
+    for name, default in kind.ROUTES.items():
+        if option(name) not in (None, default):
+            yield f"{_flag(name)} {option(name)} chooses other kernels than those of {NAME}: drop it"
+    if layout != "plain":
+        yield f"MLA_CACHE_LAYOUT is {layout}, but SGLang writes this model's cache: unset MLA_CACHE_LAYOUT"
+    if page_size not in (None, kind.PAGE_SIZE):
+        yield f"MLA_PAGE_SIZE is {page_size}, but SGLang gives this model pages of {kind.PAGE_SIZE}: unset it"
+    yield from _unsupported(option, kind.UNSUPPORTED)
+    yield from kind.option_refusals(option, model)
+
+
+def device_refusals(model: Model, arch: str) -> Iterator[str]:
+    drop = f"drop --attention-backend {NAME}"
+    if model.attention in KINDS and arch != "sm90":
+        yield f"off Hopper, SGLang gives this model other kernels and caches than the plugin takes over: {drop}"
+    elif not arch.startswith(("sm", "cpu")):
+        yield f"SGLang takes other paths off NVIDIA GPUs: {drop}"
 
 
 def option_warnings(option: Options) -> Iterator[str]:
@@ -142,18 +164,25 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
     if drafts:
         options |= {"speculative_algorithm": "NEXTN", "speculative_num_steps": drafts, "speculative_eagle_topk": 1}
         options |= {"speculative_num_draft_tokens": drafts + 1}
-    reasons = [*model_refusals(model), *option_refusals(options.get, model)]
+    reasons = [*model_refusals(model), *option_refusals(options.get, model), *device_refusals(model, arch)]
+    kind = KINDS.get(model.attention)
     return {
-        "refusals": reasons + [NOT_NVIDIA] * (not arch.startswith("sm")),
+        "refusals": reasons,
         "flags": " ".join(f"{_flag(name)} {value}" for name, value in options.items()),
-        "is_known": model.architecture in ANY_LAYOUT,
-        "format": "uniform",
+        "is_known": model.architecture in (kind.ARCHITECTURES if kind else ANY_LAYOUT),
+        "format": kind.cache_format(fp8) if kind else "uniform",
     }
 
 
 def drafts_with_mla(drafter: Model | None) -> bool:
     """Any other drafter has a cache of its own kind, and one of SGLang's backends."""
     return drafter is None or drafter.attention != "other"
+
+
+def _unsupported(option: Options, flags: Mapping[str, tuple[Any, str]]) -> Iterator[str]:
+    for name, (off, reason) in flags.items():
+        if option(name) not in (off, None):
+            yield f"{_flag(name)} is not supported, since {reason}: drop it"
 
 
 def _dtypes(option: Options, model: Model, drafter: Model | None) -> Iterator[str]:
@@ -176,7 +205,7 @@ def _other_backends(option: Options, model: Model) -> Iterator[str]:
             yield "other backends' prefill leaves out this model's query scaling: drop --prefill-attention-backend"
 
 
-def _drafting(option: Options, drafter: Model | None) -> Iterator[str]:
+def _drafting(option: Options, model: Model, drafter: Model | None) -> Iterator[str]:
     if (algorithm := option("speculative_algorithm")) not in ALGORITHMS:
         yield f"--speculative-algorithm {algorithm} is not supported: use NEXTN, EAGLE or EAGLE3"
         return
@@ -191,6 +220,8 @@ def _drafting(option: Options, drafter: Model | None) -> Iterator[str]:
     if drafts_with_mla(drafter):
         backends.add(own or NAME)
         yield from model_refusals(drafter) if drafter else ()
+        if drafter and drafter.attention != model.attention:
+            yield f"the drafter has {drafter.attention} attention, and the model has not: use another drafter"
         if option("speculative_draft_window_size") is not None:
             yield "an MLA drafter attends to all of its keys: drop --speculative-draft-window-size"
     elif (option("dcp_size") or 1) > 1:

@@ -1,4 +1,4 @@
-"""Every change to SGLang's own code. They are made when the first backend is built, so only its users get them."""
+"""Every change to SGLang's code for a dense model. They are made when the first backend is built."""
 
 import functools
 import importlib
@@ -10,11 +10,11 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import 
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
 from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from mla_sglang import NAME, SGLANG_VERSION
+from mla_sglang import NAME
 from mla_sglang.backend import projections
 from mla_sglang.backend.attention import Backend, DraftSteps
+from mla_sglang.hooking import apply
 
 
 def choose_path(attention: Any, batch: Any) -> AttnForwardMethod:
@@ -82,20 +82,11 @@ DCP_HOOKS: dict[str, Callable] = {
 
 @functools.cache
 def install() -> None:
-    _apply(HOOKS)
+    apply(HOOKS)
     AttentionBackendRegistry.register(NAME, choose_path)
     FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)  # The latent and rope parts then arrive apart.
 
 
 @functools.cache
 def install_for_dcp() -> None:
-    _apply(DCP_HOOKS)
-
-
-def _apply(hooks: dict[str, Callable]) -> None:
-    for target, hook in hooks.items():
-        try:  # `apply_hooks` would only log a failure, and skip a target that another plugin has hooked.
-            HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
-        except (ImportError, AttributeError) as error:
-            advice = f"install an unmodified sglang=={SGLANG_VERSION}"
-            raise RuntimeError(f"{NAME} could not hook {target}: {advice}") from error
+    apply(DCP_HOOKS)

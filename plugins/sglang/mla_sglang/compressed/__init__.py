@@ -1,0 +1,1 @@
+"""DeepSeek-V4: the kernels of the core, inside SGLang's `dsv4` backend."""
