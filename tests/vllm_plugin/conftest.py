@@ -26,3 +26,30 @@ def checkpoint(tmp_path_factory):
     from tests.vllm_plugin.models import CHECKPOINTS
 
     return functools.cache(lambda name: CHECKPOINTS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module")
+def selected(request):
+    """The engines that this module's selected tests name."""
+    tests = [item for item in request.session.items if item.path == request.path and "name" in item.fixturenames]
+    return list(dict.fromkeys(test.callspec.params["name"] for test in tests))
+
+
+@pytest.fixture(scope="module")
+def start(pool, tmp_path_factory):
+    """Has `run` call `job(engine, model, folder)`, once for each engine. What it returns waits for the result."""
+    jobs = {}
+
+    def wait(job, log):
+        if job.exception():
+            print(log.read_text())
+        return job.result()
+
+    def start(name, run, job, engine, model):
+        if repr(engine) not in jobs:
+            folder = tmp_path_factory.mktemp(f"engine-{name}-")
+            future = pool.submit(run, job, engine, model, folder, log=folder / "log", variables=engine.variables)
+            jobs[repr(engine)] = functools.partial(wait, future, folder / "log")
+        return jobs[repr(engine)]
+
+    return start

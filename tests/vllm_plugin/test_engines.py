@@ -39,29 +39,17 @@ def each(*names):
 
 
 @pytest.fixture(scope="module")
-def outcome(request, pool, checkpoint, tmp_path_factory):
+def outcome(selected, start, checkpoint):
     """Starts the engines of all selected tests side by side. A name that is a checkpoint's means vLLM's own backend."""
-    jobs = {}
 
     def submit(name):
-        if name not in jobs:
-            engine, folder = ENGINES.get(name) or engines.stock(name), tmp_path_factory.mktemp(f"engine-{name}-")
-            job, log = (engines.run, engine, checkpoint(engine.checkpoint), folder), folder / "log"
-            jobs[name] = pool.submit(vllm_engine.run, *job, log=log, variables=engine.variables), log
-        return jobs[name]
+        engine = ENGINES.get(name) or engines.stock(name)
+        return start(name, vllm_engine.run, engines.run, engine, checkpoint(engine.checkpoint))
 
-    def outcome(name):
-        job, log = submit(name)
-        if job.exception():
-            print(log.read_text())
-        return job.result()
-
-    items = [item for item in request.session.items if item.path == request.path]
-    selected = [name for item in items if (name := item.callspec.params["name"]) not in UNAVAILABLE]
-    yardsticks = [ENGINES[name].checkpoint for name in selected if ON_GPU and name in ENGINES]
-    for name in selected + yardsticks:
+    names = [name for name in selected if name not in UNAVAILABLE]
+    for name in names + [ENGINES[name].checkpoint for name in names if ON_GPU and name in ENGINES]:
         submit(name)
-    return outcome
+    return lambda name: submit(name)()
 
 
 @each(*ENGINES)

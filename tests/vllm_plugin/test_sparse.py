@@ -36,32 +36,18 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcome(request, pool, models, tmp_path_factory):
+def outcome(selected, start, models):
     """Starts the engines of all selected tests side by side, and on a GPU their yardsticks."""
-    jobs = {}
 
     def submit(name, stock):
         engine = sparse_engines.stock(ENGINES[name]) if stock else ENGINES[name]
-        if repr(engine) not in jobs:
-            folder = tmp_path_factory.mktemp(f"engine-{name}{'-stock' * stock}-")
-            job, log = (sparse_engines.run, engine, models(engine.checkpoint), folder), folder / "log"
-            run = sparse_engines.runner(engine).run
-            jobs[repr(engine)] = pool.submit(run, *job, log=log, variables=engine.variables), folder
-        return jobs[repr(engine)]
+        run = sparse_engines.runner(engine).run
+        return start(name + "-stock" * stock, run, sparse_engines.run, engine, models(engine.checkpoint))
 
-    tests = [item for item in request.session.items if item.path == request.path and "name" in item.fixturenames]
-    names = dict.fromkeys(test.callspec.params["name"] for test in tests)
-    for stock, name in itertools.product({False, ON_GPU}, names):
+    for stock, name in itertools.product({False, ON_GPU}, selected):
         if name not in UNAVAILABLE:
             submit(name, stock)
-
-    def outcome(name, stock=False):
-        job, folder = submit(name, stock)
-        if job.exception():
-            print((folder / "log").read_text())
-        return job.result()
-
-    return outcome
+    return lambda name, stock=False: submit(name, stock)()
 
 
 @each(*ENGINES)

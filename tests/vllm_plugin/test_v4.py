@@ -1,6 +1,7 @@
 """DeepSeek-V4, V4.1 and GLM-5.3-Flash in the real engine. vLLM's layers for them run only on a GPU."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -27,22 +28,16 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def result(request, pool, model, tmp_path_factory):
+def result(selected, start, model):
     """Starts the engines of all selected tests side by side, and their yardsticks."""
-    jobs = {}
 
-    def submit(name, stock=False):
+    def submit(name, stock):
         engine = v4_engines.stock(ENGINES[name]) if stock else ENGINES[name]
-        if repr(engine) not in jobs:
-            log = tmp_path_factory.mktemp(f"engine-{name}{'-stock' * stock}-") / "log"
-            jobs[repr(engine)] = pool.submit(vllm_engine.run, v4_engines.run, engine, model(engine.checkpoint), log=log)
-        return jobs[repr(engine)]
+        return start(name + "-stock" * stock, vllm_engine.run, v4_engines.run, engine, model(engine.checkpoint))
 
-    tests = [item for item in request.session.items if item.path == request.path and "name" in item.fixturenames]
-    for stock in (False, True):
-        for test in tests:
-            submit(test.callspec.params["name"], stock)
-    return lambda name, stock=False: submit(name, stock).result()
+    for stock, name in itertools.product((False, True), selected):
+        submit(name, stock)
+    return lambda name, stock=False: submit(name, stock)()
 
 
 def distance(ours, theirs):
@@ -84,6 +79,7 @@ FACTS = {
     "v4-flash": {"layers": ["V4Attention"] * 3, "token_bytes": {584}},
     "v4-flash-mtp": {"layers": ["V4Attention"] * 4, "token_bytes": {584}},
     "v4-pro": {"layers": ["V4Attention"] * 3, "token_bytes": {584}, "heads": {16}},
+    "v4-pro-whole": {"layers": ["V4Attention"] * 4, "token_bytes": {584}, "heads": {128}},
     "glm-flash": {"layers": ["MLAAttention"] * 2, "token_bytes": {1024}},
     "glm-flash-fp8-mtp": {"layers": ["MLAAttention"] * 3, "token_bytes": {656}},
     "v4.1-dspark": {"layers": ["V41Attention"] * 6, "token_bytes": {584}},
@@ -98,7 +94,7 @@ def test_settings_take_effect(name, result):
     assert [completion.cached_tokens > 0 for completion in result(name).completions][:5] == [False] * 4 + [True]
 
 
-@each("v4-flash-mtp", "glm-flash-fp8-mtp")
+@each("v4-flash-mtp", "v4-pro-whole", "glm-flash-fp8-mtp")
 def test_drafts_are_accepted_at_every_depth(name, result):
     drafts.assert_accepted_at_every_depth(name, result(name).accepted_drafts)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import transformers
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.probe import Probe
@@ -17,6 +18,8 @@ CHECKPOINTS = {
     "v4-flash": deepseek_v4.v4,
     "v4-flash-mtp": functools.partial(deepseek_v4.v4, mtp=True),
     "v4-pro": functools.partial(deepseek_v4.v4, heads=16, top_k=1024),
+    # As the published vocabulary does, this one fills the sampler's first block of 8192, and ends within a later one.
+    "v4-pro-whole": functools.partial(deepseek_v4.v4, heads=128, top_k=1024, mtp=True, vocabulary=8192 + 128),
     "v4.1": deepseek_v4.v41,
     "glm-flash": glm_flash,
     "glm-flash-mtp": functools.partial(glm_flash, mtp=True),
@@ -33,9 +36,10 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}, "di
 DSPARK = {"speculative_config": {"method": "dspark", "num_speculative_tokens": 4}}
 
 ENGINES = {
-    "v4-flash": Engine("v4-flash", LAZY_CACHE),  # With drafts, that would take a vocabulary of 8192.
+    "v4-flash": Engine("v4-flash", LAZY_CACHE),
     "v4-flash-mtp": Engine("v4-flash-mtp", MTP),
     "v4-pro": Engine("v4-pro"),
+    "v4-pro-whole": Engine("v4-pro-whole", MTP | LAZY_CACHE),
     "glm-flash": Engine("glm-flash", TEXT),
     "glm-flash-fp8-mtp": Engine("glm-flash-mtp", TEXT | MTP | {"kv_cache_dtype": "fp8_ds_mla"}),
     "v4.1-dspark": Engine("v4.1", TEXT | DSPARK, extras=("audit",)),
@@ -95,9 +99,18 @@ def audit_layers():
     return worst
 
 
+def attend_in_strips(
+    module, query, key, value, mask, *, attend=modeling_deepseek_v4.eager_attention_forward, **options
+):
+    """transformers' own attention, for 256 queries at a time. A long prompt's 128 heads would take 16 GB."""
+    strips = zip(query.split(256, -2), mask.split(256, -2), strict=True)
+    return torch.cat([attend(module, rows, key, value, seen, **options)[0] for rows, seen in strips], 1), None
+
+
 def load_reference(model, device):
     """transformers' model in float32. It takes and gives tensors on the host."""
     transformers.logging.set_verbosity_error()
+    modeling_deepseek_v4.eager_attention_forward = attend_in_strips
     config = transformers.AutoConfig.from_pretrained(model)
     reference = (
         getattr(transformers, config.architectures[0])
@@ -109,7 +122,7 @@ def load_reference(model, device):
     return reference.eval()
 
 
-def run(engine, model):
+def run(engine, model, _folder):
     config = transformers.PreTrainedConfig.get_config_dict(model)[0]
     errors = audit_layers() if "audit" in engine.extras else {}
     vllm_engine.load_classes(*config["architectures"])
