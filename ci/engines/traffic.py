@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 K = 1024
-WINDOWS = 3  # Of decode steps, after one that is not timed.
+# Windows of decode steps, after one that is not timed. Short steps get more, since the host's noise shows in them.
+FEWEST_WINDOWS, MOST_WINDOWS, DECODE_SECONDS = 3, 12, 0.4
 STRAY_HITS = 8  # Random prompts may begin alike.
 
 FIRST_TOKEN, DECODE, RATE = "first token, s", "decode, ms a step", "new tokens a second"
@@ -100,8 +101,7 @@ class Batch(NamedTuple):
                     f"the case needs prefix caching, and a cache of {self.cache_tokens(scale)} tokens"
                 )
         if self.decodes:
-            _, *steps = (self._step_seconds(server, scale.window) for _ in range(1 + WINDOWS))
-            figures[DECODE] = 1e3 * statistics.median(steps)
+            figures[DECODE] = 1e3 * self._decode_seconds(server, scale.window)
         server.drop_all()
         return figures
 
@@ -113,6 +113,13 @@ class Batch(NamedTuple):
             _first_tokens(server, [server.submit([*prefix, 0], 1) for prefix in prefixes])
             server.drop_all()
         return prefixes * (self.requests // count)
+
+    def _decode_seconds(self, server: Server, window: int) -> float:
+        self._step_seconds(server, window)
+        steps = [self._step_seconds(server, window) for _ in range(FEWEST_WINDOWS)]
+        while len(steps) < MOST_WINDOWS and window * sum(steps) < DECODE_SECONDS:
+            steps.append(self._step_seconds(server, window))
+        return statistics.median(steps)
 
     def _step_seconds(self, server: Server, steps: int) -> float:
         began, tokens = time.perf_counter(), 0
