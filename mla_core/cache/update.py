@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from mla_core.cache.kv_cache import KVCache, check_keys, launch_store
-from mla_core.kernels.cache.store import Queries, Rotation
+from mla_core.kernels.cache.rotary import Rotation
+from mla_core.kernels.cache.store import Queries
 from mla_core.kernels.common.rows import rows_of
 from mla_core.reference import update as reference
 from mla_core.reference.projection import per_head

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mla_core.formats.layouts import Segment
-from mla_core.kernels.cache.store import load_slots
+from mla_core.kernels.cache.indices import load_slots
 from mla_core.kernels.common.keys import elements_of, load_keys
 from mla_core.kernels.common.numerics import in_range, nan_unless, narrow, scalar
 from mla_core.kernels.common.paging import Pool, address, as_elements, locate_slot

@@ -31,9 +31,8 @@ def find_slots(
     live = start + key < tl.load(starts + run + 1)
     pages = page_table + tl.load(requests + run).to(tl.int64) * table_stride
     page, token = locate_key(pool, pages, position, live)
-    page = tl.where(
-        in_range(page.to(tl.int64), NO_PAGE), page.to(tl.int64), NO_PAGE
-    )  # A negative slot would be read as zeros.
+    # A negative slot would be read as zeros.
+    page = tl.where(in_range(page.to(tl.int64), NO_PAGE), page.to(tl.int64), NO_PAGE)
     tl.store(slots + start + key, page * pool.page_size + token, live)
 
 
@@ -76,3 +75,10 @@ def pack_rows(
     bit = tl.arange(0, BITS).to(tl.int64)[None, :]
     seen = tl.load(mask + token[:, None] * mask_stride + bit, (token[:, None] < tokens) & (bit < width), 0) != 0
     tl.store(packed + token, tl.sum(seen.to(tl.int64) << bit, 1), token < tokens)
+
+
+@triton.jit
+def load_slots(slots: tl.tensor, token: tl.tensor, count: tl.tensor, skip_slot: tl.tensor) -> tl.tensor:
+    """Negative for each token that has no slot."""
+    slot = tl.load(slots + token, token < count, -1)
+    return tl.where(slot == skip_slot, -1, slot)

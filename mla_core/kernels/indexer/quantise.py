@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from mla_core.formats import index_keys
-from mla_core.kernels.cache.store import load_slots, power_of_two_scales
+from mla_core.kernels.cache.indices import load_slots
+from mla_core.kernels.cache.quantise import power_of_two_scales
 from mla_core.kernels.common.numerics import in_range, nan_unless, narrow
 from mla_core.kernels.common.paging import Pool, address, locate_slot
 from mla_core.kernels.common.rows import Rows, row_start
