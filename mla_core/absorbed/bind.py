@@ -204,4 +204,4 @@ def _combine_wave(batch: Batch, cache: KVCache, out: Output, planner: Planner, f
     grid = (tokens * heads, cache.spec.value_width // config.columns)
     wave = (planner.split_counts, first_token * heads, planner.wave_tokens * heads)
     arguments = (batch.plan, heads, *wave, out, cache.pool.scale, constants(config))
-    launch(combine_invariant, grid, cache.device, *arguments, num_warps=1, **planner.gpu.overlap)
+    launch(combine_invariant, grid, cache.device, *arguments, **planner.gpu.options(tuning.INVARIANT_WARPS))

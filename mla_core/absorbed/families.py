@@ -15,8 +15,9 @@ from mla_core.kernels.plan.lists import Lists
 from mla_core.runtime import devices
 from mla_core.runtime.devices import Device
 from mla_core.runtime.launch import constants, launch
-from mla_core.tuning import decode as tuning
-from mla_core.tuning.decode import DecodeConfig, Shape
+from mla_core.tuning import hopper_decode as hopper_tuning
+from mla_core.tuning import portable_decode as portable_tuning
+from mla_core.tuning.decode import DecodeConfig, Shape, query_dtypes
 
 
 class Family(Protocol):
@@ -55,16 +56,16 @@ class Hopper(Family):
     name, arch = "hopper", "sm90"
 
     def obstacle(self, shape: Shape) -> str | None:
-        return tuning.hopper_obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
+        return hopper_tuning.obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
 
     def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
-        return tuning.hopper_joins(spec, other)
+        return hopper_tuning.joins(spec, other)
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
-        return tuning.hopper_plan(spec, gpu)
+        return hopper_tuning.plan(spec, gpu)
 
     def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
-        return tuning.hopper_config(shape, plan)
+        return hopper_tuning.config(shape, plan)
 
     def describe(self, config: DecodeConfig) -> str:
         attend = config.attend
@@ -99,10 +100,10 @@ class Portable(Family):
         return False
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
-        return tuning.portable_plan(spec, gpu)
+        return portable_tuning.plan(spec, gpu)
 
     def config(self, shape: Shape, plan: PlanConfig, gpu: Device) -> DecodeConfig:
-        return tuning.portable_config(shape, plan, gpu)
+        return portable_tuning.config(shape, plan, gpu)
 
     def describe(self, config: DecodeConfig) -> str:
         return f"{_rows(config.attend)} by {config.attend.keys} keys"
@@ -113,14 +114,12 @@ class Portable(Family):
         attend = config.attend
         step = (*batch[:-1], constants(batch.mode), lists.lengths, lists.width, _planning(batch, config))
         arguments = (*step, query, cache.pool, out, constants(attend))
-        options = {"num_warps": attend.warps, "num_stages": attend.stages, **devices.describe(cache.device).overlap}
-        options |= {"maxnreg": attend.registers} if attend.registers else {}
-        launch(portable_decode, (config.workers,), cache.device, *arguments, **options)
+        options = devices.describe(cache.device).options(attend.warps, attend.registers)
+        launch(portable_decode, (config.workers,), cache.device, *arguments, num_stages=attend.stages, **options)
 
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         arguments = (batch.plan, batch.heads, batch.total_rows, out, cache.pool.scale, constants(config.combine))
-        options = {"num_warps": config.combine.warps, **devices.describe(cache.device).overlap}
-        grid = (config.workers, config.programs)
+        grid, options = (config.workers, config.programs), devices.describe(cache.device).options(config.combine.warps)
         launch(portable_combine, grid, cache.device, *arguments, batch.mode.sharing, **options)
 
 
@@ -148,5 +147,5 @@ def choose(shape: Shape, gpu: Device, kernels: str) -> tuple[Family, list[str]]:
 
 def plan_config(spec: CacheSpec, gpu: Device, kernels: str) -> PlanConfig:
     """A plan's workers and pieces. It is made before any query is seen, so the usual query's family decides."""
-    usual = Shape(spec, 1, tuning.query_dtypes(spec, gpu)[0])
+    usual = Shape(spec, 1, query_dtypes(spec, gpu)[0])
     return choose(usual, gpu, kernels)[0].plan_config(spec, gpu)

@@ -65,7 +65,7 @@ class Planner:
         if self.batch_invariant:
             waves = Waves(self.split_counts, self.wave_tokens, plan.shape[1], self._blocks)
             grid = (len(plan), splits_within(requests.max_length))
-            launch(plan_invariant, grid, self.device, *arguments, *waves, num_warps=1)
+            launch(plan_invariant, grid, self.device, *arguments, *waves, num_warps=tuning.INVARIANT_WARPS)
         elif mode.sharing:
             sharing.deal(plan, self.groups, Room(*self.room), config, requests, mode, page_table, self.spec.page_size)
         else:

@@ -39,7 +39,8 @@ def project(latents: torch.Tensor, w_uv: torch.Tensor, out: torch.Tensor) -> Non
         tiles = tuning.projecting(tokens, w_uv.shape, gpu)
         arguments = (rows_of(latents), matrices_of(w_uv), rows_of(out), tokens, constants(tiles.config))
         grid = (programs(tiles.config, tokens, tiles.run),)
-        launch(project_values, grid, out.device, *arguments, num_stages=tiles.depth, **tiles.options(gpu))
+        options = gpu.options(tiles.warps, tiles.registers)
+        launch(project_values, grid, out.device, *arguments, num_stages=tiles.stages, **options)
 
 
 def merge_and_project(
@@ -49,14 +50,14 @@ def merge_and_project(
     w_uv: torch.Tensor,
     out: torch.Tensor,
     decode: DecodeConfig,
-    tiles: tuning.Launch,
+    tiles: tuning.Tiling,
     hopper: bool,
 ) -> None:
     """Takes the place of a balanced plan's merge, and of `project` after it."""
     config, workers, blocks = tiles.config, decode.workers, decode.combine
     plan = (workers, triton.next_power_of_2(workers), blocks.block_rows, batch.mode.sharing)
-    merge = MergeConfig(*plan, LANES.value // config.tokens, tiles.depth)
+    merge = MergeConfig(*plan, LANES.value // config.tokens, tiles.stages)
     operands = (batch.plan, len(out), blocks.rows, attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
     kernel, grid = hopper_project if hopper else portable_project, (programs(config, len(out), tiles.run),)
-    options = tiles.options(devices.describe(out.device))
+    options = devices.describe(out.device).options(tiles.warps, tiles.registers)
     launch(kernel, grid, out.device, *operands, constants(config), constants(merge), num_stages=1, **options)

@@ -10,7 +10,8 @@ import triton
 from mla_core.formats.spec import CacheSpec
 from mla_core.formats.tokens import Scaling
 from mla_core.kernels.cache.gather import copy_kernel, read_kernel
-from mla_core.kernels.cache.store import NewKeys, Queries, Rotation, store_kernel
+from mla_core.kernels.cache.rotary import Rotation
+from mla_core.kernels.cache.store import NewKeys, Queries, store_kernel
 from mla_core.kernels.common.paging import Pool
 from mla_core.kernels.common.projection import matrices_of, programs
 from mla_core.kernels.common.rows import Rows, is_regular, rows_of
@@ -238,10 +239,11 @@ def launch_store(
         return
     in_place, gpu = queries is not None and queries.out is None, devices.describe(cache.device)
     config, absorbers = copying.store(cache.spec, in_place), (0, 0, None)
-    options = {"num_warps": config.warps, **gpu.overlap}
+    options = gpu.options(config.warps)
     if w_uk is not None:
         tiles = absorbing(tokens, w_uk.shape, gpu)
-        config, options = copying.store_beside_product(cache.spec, tiles.config.tokens), tiles.options(gpu)
+        config = copying.store_beside_product(cache.spec, tiles.config.tokens)
+        options = gpu.options(tiles.warps, tiles.registers)
         absorbers = (programs(tiles.config, tokens, tiles.run), tiles.run, constants(tiles.config))
     rows = 0 if w_uk is not None and not cache.spec.rope_dim else tokens * heads
     grid = (absorbers[0] + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)

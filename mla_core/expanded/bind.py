@@ -45,7 +45,7 @@ def attend(operands: Operands, lse: torch.Tensor, mask: Mask, scale: float) -> N
 
     records = allocate((schedule.schedule_size(requests),), torch.int32, lse.device)
     extents = (mask.query_starts, mask.key_starts, requests, tokens, keys, splits * heads)
-    launch(schedule.plan_tiles, (1,), lse.device, *extents, records, plan.rows, num_warps=8, **gpu.overlap)
+    launch(schedule.plan_tiles, (1,), lse.device, *extents, records, plan.rows, **gpu.options(tuning.PLAN_WARPS))
     cached_keys = tuning.cached_keys(width, value_width)
     batch = schedule.PrefillBatch(records, requests + 2, heads, splits, int(mask.causal), cached_keys)
     family.attend(plan.workers, batch, operands, lse, scale * math.log2(math.e), family.config(operands, gpu))

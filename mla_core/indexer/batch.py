@@ -56,7 +56,5 @@ class Batch(NamedTuple):
             len(kv_lens), len(q), min(max_query_len, len(q)), max_length, wave.start, wave.stop, grid.share,
         )  # fmt: skip
         operands = (*varying, rows_of(q), pool_of(index_cache), constants(config), *results)
-        options = {"num_warps": config.warps, **gpu.overlap} | (
-            {"maxnreg": config.registers} if config.registers else {}
-        )
+        options = gpu.options(config.warps, config.registers)
         launch(kernel, (triton.cdiv(len(wave), grid.share), grid.parts), q.device, *operands, **options)

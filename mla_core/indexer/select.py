@@ -65,7 +65,7 @@ def _select(batch: Batch, config: SelectConfig, out: torch.Tensor) -> None:
     gpu = devices.describe(device)
     grid = tuning.select_grid(gpu, heads, tokens, batch.max_query_len, batch.max_length)
     scratch = *_empty_scratch(tokens, config, device), constants(config)
-    options = {"num_warps": config.warps, **gpu.overlap}
+    options = gpu.options(config.warps)
     for first in range(0, tokens, grid.rows):
         wave = range(first, min(first + grid.rows, tokens))
         batch.score(fill_lists, grid, wave, batch.max_length, *scratch)

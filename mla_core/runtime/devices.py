@@ -23,10 +23,17 @@ class Device(NamedTuple):
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm")
 
-    @property
-    def overlap(self) -> dict[str, Any]:
-        """The launch option that lets a kernel start while the one before it drains, where there is one."""
-        return {"launch_pdl": True} if self.is_nvidia and int(self.arch[2:]) >= 90 else {}
+    def options(self, warps: int, registers: int | None = None) -> dict[str, Any]:
+        """For the launch of a kernel that may start while the one before it drains; see `kernels.common.pdl`.
+
+        Only NVIDIA's compiler takes a limit on each thread's registers.
+        """
+        options: dict[str, Any] = {"num_warps": warps}
+        if self.is_nvidia and registers:
+            options["maxnreg"] = registers
+        if self.is_nvidia and int(self.arch[2:]) >= 90:
+            options["launch_pdl"] = True
+        return options
 
     def obstacle(self, arch: str | None, kernels: str) -> str | None:
         """Why kernels that are written for `arch` may not run here under that value of `MLA_KERNELS`, if so."""

@@ -24,7 +24,7 @@ class GatherConfig(NamedTuple):
     warps: int
 
 
-class MergeConfig(NamedTuple):
+class MergePairConfig(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -49,6 +49,6 @@ def gather(spec: CacheSpec) -> GatherConfig:
     return GatherConfig(keys=4096 // spec.latent_dim, warps=4)
 
 
-def merge(width: int) -> MergeConfig:
+def merge(width: int) -> MergePairConfig:
     columns = min(max(triton.next_power_of_2(width), 16), 1024)
-    return MergeConfig(rows=2048 // columns, columns=columns, warps=4)
+    return MergePairConfig(rows=2048 // columns, columns=columns, warps=4)

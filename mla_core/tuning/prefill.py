@@ -15,6 +15,7 @@ from mla_core.runtime.devices import Device
 CACHED_BYTES = 20 << 20  # Of keys and values. An H100's L2 is two halves of 25 MB, and each may hold a copy.
 MAX_SPLITS, MOST_PIECES = 16, 8  # The second is for each processor, and bounds the scratch.
 TILE_ROWS = 128  # At most.
+PLAN_WARPS = 8
 
 
 class PrefillPlanConfig(NamedTuple):

@@ -4,7 +4,7 @@ Those of `absorbing` and `projecting` vary with the batch only on Hopper, where 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 
@@ -17,19 +17,15 @@ MERGED_TOKENS = 4  # With 8, one long request among short ones would leave its p
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 129)  # Of tokens. Between them, they meet every config.
 
 
-class Launch(NamedTuple):
+class Tiling(NamedTuple):
     config: ProjectionConfig
     run: int  # The tokens of a program.
     warps: int
-    depth: int  # Of its pipeline: Triton's stages, or the partials that a lane has in flight.
+    stages: int  # Triton's; or in a launch that merges, the partials that a lane has in flight.
     registers: int | None = None  # Left to itself, ptxas makes room for more programs, and so loads in several rounds.
 
-    def options(self, device: Device) -> dict[str, Any]:
-        limit = {"maxnreg": self.registers} if self.registers and device.is_nvidia else {}
-        return {"num_warps": self.warps, **limit, **device.overlap}
 
-
-def absorbing(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
+def absorbing(tokens: int, matrices: Sequence[int], device: Device) -> Tiling:
     """A program holds a strip of W_UK, and takes a run of tokens past it. Four programs hide one another's waits."""
     heads, depth, width = matrices
     many = tokens > FEW_TOKENS and device.arch == "sm90"
@@ -37,24 +33,27 @@ def absorbing(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
     tile = 64 if many else 16 if device.arch == "sm90" or not device.is_nvidia else 32
     runs = max(4 * device.processors // (heads * triton.cdiv(width, columns)), 1)
     config = ProjectionConfig(heads, depth, width, columns, tile)
-    return Launch(config, tile * triton.cdiv(tokens, tile * runs), 4, 1, 128 if many else 168)
+    return Tiling(config, tile * triton.cdiv(tokens, tile * runs), warps=4, stages=1, registers=128 if many else 168)
 
 
-def projecting(tokens: int, matrices: Sequence[int], device: Device) -> Launch:
+def projecting(tokens: int, matrices: Sequence[int], device: Device) -> Tiling:
     """For latents that are merged already. A program takes one tile."""
     heads, depth, width = matrices
+
+    def tiles(columns: int, tile: int, step: int, warps: int, stages: int, registers: int | None = None) -> Tiling:
+        config = ProjectionConfig(heads, depth, width, _fit(columns, width), tile, min(step, depth))
+        return Tiling(config, tile, warps, stages, registers)
+
     if device.arch != "sm90":
-        columns, tile, step, *options = 64, 32, 64, 4, 2
-    elif tokens <= FEW_TOKENS:
-        columns, tile, step, *options = 64, 16, 0, 4, 1, 200
-    elif tokens <= (128 if heads <= 32 else 64):
-        columns, tile, step, *options = 64, 64, 128, 4, 4
-    else:
-        columns, tile, step, *options = 128, 128, 64, 8, 3
-    return Launch(ProjectionConfig(heads, depth, width, _fit(columns, width), tile, min(step, depth)), tile, *options)
+        return tiles(columns=64, tile=32, step=64, warps=4, stages=2)
+    if tokens <= FEW_TOKENS:
+        return tiles(columns=64, tile=16, step=0, warps=4, stages=1, registers=200)
+    if tokens <= (128 if heads <= 32 else 64):
+        return tiles(columns=64, tile=64, step=128, warps=4, stages=4)
+    return tiles(columns=128, tile=128, step=64, warps=8, stages=3)
 
 
-def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, hopper: bool) -> Launch | None:
+def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, hopper: bool) -> Tiling | None:
     """For a launch that also merges; or None if it would take more than one wave, where two launches are faster.
 
     A program takes more tokens, up to `MERGED_TOKENS`, until half of the SMs are free for the next kernel. But not more
@@ -69,7 +68,7 @@ def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device,
     if strips * triton.cdiv(tokens, tile) > room or tokens > 2 * FEW_TOKENS:
         return None
     loads = (3 if tile == 1 else 5) if columns == 128 else 9
-    return Launch(ProjectionConfig(heads, depth, width, columns, tile), tile, 8, loads, 255)
+    return Tiling(ProjectionConfig(heads, depth, width, columns, tile), tile, warps=8, stages=loads, registers=255)
 
 
 def least_batches(matrices: Sequence[int], device: Device, hopper: bool, merges: bool) -> list[tuple[int, int]]:

@@ -23,7 +23,7 @@ WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 1
 
 
 class HopperDecodeConfig(NamedTuple):
-    """All that one compiled kernel differs from another in, beside its `Mode`. `tuning.decode` chooses it."""
+    """All that one compiled kernel differs from another in, beside its `Mode`. See `tuning.hopper_decode`."""
 
     fp8: bool
     halves: int  # Of 256 columns, in a latent: 2, or 1.
