@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from mla_core.absorbed import families
 from mla_core.absorbed.choice import Choice, choose_decode
 from mla_core.absorbed.decode import decode
 from mla_core.absorbed.plan import MetadataBuilder, Step
+from mla_core.absorbed.projection import least_batches
 from mla_core.absorbed.shard import WHOLE, Shard
 from mla_core.absorbed.sparse import sparse_attention
 from mla_core.cache.kv_cache import KVCache
@@ -17,8 +19,8 @@ from mla_core.expanded.extend import extend
 from mla_core.expanded.plan import ExtendPlan
 from mla_core.expanded.prefill import check_head_dims, prefill
 from mla_core.runtime import checks
-from mla_core.tuning.decode import BLOCK_ROWS
-from mla_core.tuning.projection import FEW_TOKENS, least_batches
+from mla_core.tuning.decode import BLOCK_ROWS, Shape
+from mla_core.tuning.projection import FEW_TOKENS
 
 
 def warm_up(
@@ -73,8 +75,8 @@ def warm_up(
         attend(1, query_len, out=torch.zeros(1, heads, spec.value_width, dtype=dtype, device=cache.device))
     if w_uv is not None:
         checks.strided("w_uv", w_uv, (heads, spec.value_width, "V"), (dtype,), cache.device)
-        ways = (choice.family == "hopper", not builder.batch_invariant)
-        for tokens, query_len in least_batches(w_uv.shape, builder.gpu, *ways):
+        family, _ = families.choose(Shape(spec, heads, query_dtype, sparse), builder.gpu, builder.kernels)
+        for tokens, query_len in least_batches(family, w_uv.shape, builder.gpu, builder.batch_invariant):
             attend(tokens if sparse else min(tokens, builder.max_tokens), query_len, w_uv=w_uv)
     if head_dims is not None:
         if not sparse:

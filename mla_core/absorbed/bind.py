@@ -23,7 +23,6 @@ from mla_core.runtime import checks, devices
 from mla_core.runtime.checks import FLOATS, FP8, Scale
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, warn
 from mla_core.tuning import decode as tuning
-from mla_core.tuning.projection import merging
 
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -156,9 +155,9 @@ def run_kernels(
             batch = batch._replace(plan=room.view(torch.int32))
         family.attend(batch, lists, query, cache, output, config)
         if not batch.mode.whole and w_uv is not None:
-            requests, hopper = math.ceil(tokens * heads / max(shape.request_rows, heads)), family.arch == "sm90"
-            if tiles := merging(tokens, requests, w_uv.shape, planner.gpu, hopper):
-                projection.merge_and_project(batch, cache, output, w_uv, out, config, tiles, hopper)
+            requests = math.ceil(tokens * heads / max(shape.request_rows, heads))
+            if tiles := family.merge_tiling(tokens, requests, w_uv.shape, planner.gpu):
+                projection.merge_and_project(family, batch, cache, output, w_uv, out, config, tiles)
                 return out if lse is None else (out, lse)
         if not batch.mode.whole:
             family.combine(batch, cache, output, config)

@@ -5,7 +5,9 @@ from typing import Any, Protocol
 
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
+from mla_core.kernels.combine.hopper_project import hopper_project
 from mla_core.kernels.combine.portable import portable_combine
+from mla_core.kernels.combine.project import portable_project
 from mla_core.kernels.common.operands import Output, Query
 from mla_core.kernels.common.pieces import Batch
 from mla_core.kernels.decode.hopper import launch as hopper
@@ -18,6 +20,7 @@ from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import hopper_decode as hopper_tuning
 from mla_core.tuning import portable_decode as portable_tuning
 from mla_core.tuning.decode import DecodeConfig, Shape, query_dtypes
+from mla_core.tuning.projection import Tiling, merging
 
 
 class Family(Protocol):
@@ -25,6 +28,7 @@ class Family(Protocol):
 
     name: str  # As `Choice.family` gives it.
     arch: str | None  # Of the GPUs that it is written for; None for any.
+    projecting_merge: Any  # The kernel that takes the place of `combine` in a small step, and multiplies by W_UV too.
 
     def obstacle(self, shape: Shape) -> str | None:
         """Why it cannot take this shape, if it cannot."""
@@ -49,11 +53,14 @@ class Family(Protocol):
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         """Launches the merge of a balanced plan's partials."""
 
+    def merge_tiling(self, tokens: int, requests: int, matrices: Sequence[int], gpu: Device) -> Tiling | None:
+        """For `projecting_merge` and a W_UV of that shape; or None where a merge and then a product are faster."""
+
 
 class Hopper(Family):
     """Gluon kernels that are built on SM90's wgmma and TMA."""
 
-    name, arch = "hopper", "sm90"
+    name, arch, projecting_merge = "hopper", "sm90", hopper_project
 
     def obstacle(self, shape: Shape) -> str | None:
         return hopper_tuning.obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
@@ -87,11 +94,14 @@ class Hopper(Family):
     def combine(self, batch: Batch, cache: KVCache, out: Output, config: DecodeConfig) -> None:
         hopper.combine((config.workers, config.programs), batch, cache.pool, out, config.combine)
 
+    def merge_tiling(self, tokens: int, requests: int, matrices: Sequence[int], gpu: Device) -> Tiling | None:
+        return merging(tokens, requests, matrices, gpu, wide_strips=True)
+
 
 class Portable(Family):
     """Triton kernels for any GPU, width, format and stride."""
 
-    name, arch = "portable", None
+    name, arch, projecting_merge = "portable", None, portable_project
 
     def obstacle(self, shape: Shape) -> str | None:
         return None
@@ -121,6 +131,9 @@ class Portable(Family):
         arguments = (batch.plan, batch.heads, batch.total_rows, out, cache.pool.scale, constants(config.combine))
         grid, options = (config.workers, config.programs), devices.describe(cache.device).options(config.combine.warps)
         launch(portable_combine, grid, cache.device, *arguments, batch.mode.sharing, **options)
+
+    def merge_tiling(self, tokens: int, requests: int, matrices: Sequence[int], gpu: Device) -> Tiling | None:
+        return merging(tokens, requests, matrices, gpu, wide_strips=False)
 
 
 def _planning(batch: Batch, config: DecodeConfig) -> PlanConfig | None:

@@ -1,18 +1,21 @@
 """W_UV, with which `decode` and `sparse_attention` turn attended latents into each head's values."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 
+from mla_core.absorbed.families import Family
 from mla_core.cache.kv_cache import KVCache
 from mla_core.formats.spec import CacheSpec
-from mla_core.kernels.combine.hopper_project import hopper_project
 from mla_core.kernels.combine.partials import LANES, MergeConfig
-from mla_core.kernels.combine.project import portable_project, project_values
+from mla_core.kernels.combine.project import project_values
 from mla_core.kernels.common.operands import Output
 from mla_core.kernels.common.pieces import Batch
 from mla_core.kernels.common.projection import matrices_of, programs
 from mla_core.kernels.common.rows import rows_of
 from mla_core.runtime import checks, devices
+from mla_core.runtime.devices import Device
 from mla_core.runtime.launch import constants, launch
 from mla_core.tuning import projection as tuning
 from mla_core.tuning.decode import DecodeConfig
@@ -44,6 +47,7 @@ def project(latents: torch.Tensor, w_uv: torch.Tensor, out: torch.Tensor) -> Non
 
 
 def merge_and_project(
+    family: Family,
     batch: Batch,
     cache: KVCache,
     attended: Output,
@@ -51,13 +55,21 @@ def merge_and_project(
     out: torch.Tensor,
     decode: DecodeConfig,
     tiles: tuning.Tiling,
-    hopper: bool,
 ) -> None:
     """Takes the place of a balanced plan's merge, and of `project` after it."""
     config, workers, blocks = tiles.config, decode.workers, decode.combine
     plan = (workers, triton.next_power_of_2(workers), blocks.block_rows, batch.mode.sharing)
     merge = MergeConfig(*plan, LANES.value // config.tokens, tiles.stages)
     operands = (batch.plan, len(out), blocks.rows, attended, cache.pool.scale, matrices_of(w_uv), rows_of(out))
-    kernel, grid = hopper_project if hopper else portable_project, (programs(config, len(out), tiles.run),)
+    kernel, grid = family.projecting_merge, (programs(config, len(out), tiles.run),)
     options = devices.describe(out.device).options(tiles.warps, tiles.registers)
     launch(kernel, grid, out.device, *operands, constants(config), constants(merge), num_stages=1, **options)
+
+
+def least_batches(family: Family, matrices: Sequence[int], gpu: Device, batch_invariant: bool) -> list[tuple[int, int]]:
+    """For each config that `w_uv` can get, a small batch that does: its tokens, and those of each request."""
+    found: dict[object, tuple[int, int]] = {}
+    for tokens, new in ((size, new) for size in tuning.BATCHES for new in (1, size)):
+        tiles = None if batch_invariant else family.merge_tiling(tokens, tokens // new, matrices, gpu)
+        found.setdefault((tiles or tuning.projecting(tokens, matrices, gpu)).config, (tokens, new))
+    return list(found.values())

@@ -53,15 +53,17 @@ def projecting(tokens: int, matrices: Sequence[int], device: Device) -> Tiling:
     return tiles(columns=128, tile=128, step=64, warps=8, stages=3)
 
 
-def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, hopper: bool) -> Tiling | None:
+def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device, wide_strips: bool) -> Tiling | None:
     """For a launch that also merges; or None if it would take more than one wave, where two launches are faster.
 
     A program takes more tokens, up to `MERGED_TOKENS`, until half of the SMs are free for the next kernel. But not more
-    than there are requests: the tokens of few requests have many partials each.
+    than there are requests: the tokens of few requests have many partials each. `wide_strips` says that the kernel
+    has the registers for 128 columns.
     """
     heads, depth, width = matrices
     room = 64 if device.arch == "cpu" else device.processors
-    columns = _fit(128 if hopper and heads * triton.cdiv(width, 64) > room else 64 if device.is_nvidia else 32, width)
+    crowded = heads * triton.cdiv(width, 64) > room
+    columns = _fit(128 if wide_strips and crowded else 64 if device.is_nvidia else 32, width)
     strips, tile = heads * triton.cdiv(width, columns), 1
     while tile < min(requests, MERGED_TOKENS) and 2 * strips * triton.cdiv(tokens, tile) > room:
         tile *= 2
@@ -69,15 +71,6 @@ def merging(tokens: int, requests: int, matrices: Sequence[int], device: Device,
         return None
     loads = (3 if tile == 1 else 5) if columns == 128 else 9
     return Tiling(ProjectionConfig(heads, depth, width, columns, tile), tile, warps=8, stages=loads, registers=255)
-
-
-def least_batches(matrices: Sequence[int], device: Device, hopper: bool, merges: bool) -> list[tuple[int, int]]:
-    """For each config that `w_uv` can get, a small batch that does: its tokens, and those of each request."""
-    found: dict[ProjectionConfig, tuple[int, int]] = {}
-    for tokens, new in ((size, new) for size in BATCHES for new in (1, size)):
-        tiles = merges and merging(tokens, tokens // new, matrices, device, hopper)
-        found.setdefault((tiles or projecting(tokens, matrices, device)).config, (tokens, new))
-    return list(found.values())
 
 
 def most_tokens(heads: int, device: Device) -> int:

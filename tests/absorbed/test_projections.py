@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import mla_core as mla
+from mla_core.absorbed.families import Hopper
+from mla_core.absorbed.projection import least_batches
 from mla_core.reference.projection import per_head
 from mla_core.runtime.checks import FP8
 from mla_core.testing.cases import DecodeCase, SparseCase, poisoned
@@ -221,10 +223,10 @@ def test_the_batches_of_a_warm_up_meet_every_config(matrices):
     def configs(batches):
         found = set()
         for tokens, requests in batches:
-            tiles = tuning.merging(tokens, requests, matrices, gpu, True) or tuning.projecting(tokens, matrices, gpu)
+            tiles = family.merge_tiling(tokens, requests, matrices, gpu) or tuning.projecting(tokens, matrices, gpu)
             found.add(tiles.config)
         return found
 
-    gpu = GPUS["sm90"]
-    warmed = configs((tokens, tokens // new) for tokens, new in tuning.least_batches(matrices, gpu, True, True))
+    family, gpu = Hopper(), GPUS["sm90"]
+    warmed = configs((tokens, tokens // new) for tokens, new in least_batches(family, matrices, gpu, False))
     assert configs((requests * new, requests) for requests in range(1, 300) for new in (1, 2, 4, 16, 50)) == warmed
