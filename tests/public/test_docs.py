@@ -14,6 +14,7 @@ from tests.public.test_promises import flags, signature, variables
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+API_PAGES = ("api.md", "prefill.md", "sparse.md", "layer.md")
 
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples.blocks(page, "python")])
@@ -41,14 +42,14 @@ def test_the_guides_to_the_code_name_files_that_exist(name):
 
 
 def test_every_public_name_has_its_real_signature():
-    listings = "".join(examples.blocks(PAGES["api.md"], "text"))
+    listings = "".join(block for name in API_PAGES for block in examples.blocks(PAGES[name], "text"))
     documented = dict(re.findall(r"^([\w.]+)(\(.*?\))(?: ->.*)?$", listings, re.MULTILINE))
     assert set(mla.__all__) - documented.keys() == {"Choice", "Step", "__version__", "settings"}  # Never called.
     assert documented == {name: signature(name) for name in documented}
 
 
 def test_every_variable_is_described():
-    assert set(re.findall(r"^\| `(MLA_\w+)` \|", PAGES["api.md"].read_text(), re.MULTILINE)) == variables()
+    assert set(re.findall(r"^\| `(MLA_\w+)` \|", PAGES["serving.md"].read_text(), re.MULTILINE)) == variables()
 
 
 def test_every_flag_and_feature_is_described():
