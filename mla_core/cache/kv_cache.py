@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,10 +22,9 @@ from mla_core.runtime.checks import Scale
 from mla_core.runtime.compile import opaque
 from mla_core.runtime.composite import Composite
 from mla_core.runtime.launch import UNSCALED, allocate, constants, launch, operand
+from mla_core.runtime.slots import check_new_slots, check_slots, check_targets
 from mla_core.tuning import copying
 from mla_core.tuning.projection import absorbing
-
-_NO_SLOT = -1
 
 
 class KVCache(Composite):
@@ -121,11 +120,11 @@ class KVCache(Composite):
         self, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, *, skip_slot: int | None = None
     ) -> None:
         """Stores real values, `[T, latent_dim]` and `[T, rope_dim]`. Tokens past the end of `slots` are skipped."""
-        skip_slot = check_keys(self, slots, latent, k_rope, skip_slot)
+        new = check_keys(self, slots, latent, k_rope, skip_slot)
         if devices.uses_reference(self.device):
-            reference.write(self, slots, latent, k_rope, skip_slot)
+            reference.write(self, *new)
         else:
-            launch_store(self, slots, latent, k_rope, skip_slot)
+            launch_store(self, new)
 
     def _empty_keys(
         self, slots: torch.Tensor, dtype: torch.dtype | None = None, **_: object
@@ -144,7 +143,7 @@ class KVCache(Composite):
 
         `dtype` defaults to the cache's, and to bfloat16 for an FP8 cache.
         """
-        skip_slot = _check_slots("slots", slots, self, skip_slot)
+        skip_slot = check_slots("slots", slots, self.capacity, self.device, skip_slot)
         if dtype is not None and dtype not in checks.FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, checks.FLOATS))}")
         latent, k_rope = self._empty_keys(slots, dtype)
@@ -161,12 +160,12 @@ class KVCache(Composite):
 
         A pair is skipped if either of its slots is.
         """
-        skip_slot = _check_slots("source_slots", source_slots, self, skip_slot)
-        _check_slots("target_slots", target_slots, self, skip_slot)
+        skip_slot = check_slots("source_slots", source_slots, self.capacity, self.device, skip_slot)
+        check_slots("target_slots", target_slots, self.capacity, self.device, skip_slot)
         count = len(source_slots)
         if len(target_slots) != count:
             raise ValueError(f"target_slots has {len(target_slots)} entries; it must have {count}, as source_slots has")
-        _check_targets("target_slots", target_slots, source_slots, skip_slot)
+        check_targets("target_slots", target_slots, skip_slot, source_slots)
         if devices.uses_reference(self.device):
             reference.copy(self, source_slots, target_slots, skip_slot)
             return
@@ -184,75 +183,52 @@ class KVCache(Composite):
             launch(kernel, grid, self.device, *arguments, num_warps=warps, **flags)
 
 
-def _check_slots(name: str, slots: torch.Tensor, cache: KVCache, skip_slot: int | None) -> int:
-    """Checks a list of slots. Returns `skip_slot` as kernels and references take it."""
-    checks.tensor(name, slots, ("tokens",), checks.INDICES, cache.device)
-    if skip_slot is None:
-        skip_slot = _NO_SLOT
-    checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
-    if checks.values_wanted(cache.device):
-        checks.within(name, slots[_is_kept(slots, skip_slot)], 0, cache.capacity - 1)
-    return skip_slot
+class NewTokens(NamedTuple):
+    """The keys that a call stores, checked."""
 
-
-def _check_targets(name: str, targets: torch.Tensor, sources: torch.Tensor | None, skip_slot: int) -> None:
-    """Refuses two writes to one slot, which would race. A pair whose source is skipped writes nothing."""
-    if checks.values_wanted(targets.device):
-        targets = targets if sources is None else targets[_is_kept(sources, skip_slot)]
-        slots, counts = targets[_is_kept(targets, skip_slot)].unique(return_counts=True)
-        if len(repeated := slots[counts > 1]):
-            raise ValueError(f"{name} holds {int(repeated[0])} more than once; a call may write a slot only once")
+    slots: torch.Tensor
+    latent: torch.Tensor
+    k_rope: torch.Tensor
+    skip_slot: int
 
 
 def check_keys(
     cache: KVCache, slots: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor, skip_slot: int | None
-) -> int:
-    """Checks the keys that a call stores, and their slots. Returns `skip_slot` as kernels and references take it."""
+) -> NewTokens:
     checks.tensor("latent", latent, ("tokens", cache.spec.latent_dim), checks.FLOATS, cache.device)
     tokens = latent.shape[0]
     checks.tensor("k_rope", k_rope, (tokens, cache.spec.rope_dim), checks.FLOATS, cache.device)
-    skip_slot = _check_slots("slots", slots, cache, skip_slot)
-    if slots.shape[0] > tokens:
-        raise ValueError(f"slots has {len(slots)} entries; it must have at most one for each of the {tokens} tokens")
-    _check_targets("slots", slots, None, skip_slot)
-    return skip_slot
+    return NewTokens(slots, latent, k_rope, check_new_slots(slots, tokens, cache.capacity, cache.device, skip_slot))
 
 
 def launch_store(
     cache: KVCache,
-    slots: torch.Tensor,
-    latent: torch.Tensor,
-    k_rope: torch.Tensor,
-    skip_slot: int,
-    *,
+    new: NewTokens,
     queries: Queries | None = None,
-    heads: int = 0,
     rotation: Rotation | None = None,
     positions: torch.Tensor | None = None,
+    *,
     q_factor: torch.Tensor | None = None,
     w_uk: torch.Tensor | None = None,
     static_w_uk: bool = False,
 ) -> None:
     """The one launch of `KVCache.write`, `update_cache` and `update_cache_`."""
-    tokens = latent.shape[0]
+    tokens, heads = new.latent.shape[0], 0 if queries is None else queries.rope.base.shape[1]
     if not tokens:
         return
-    in_place, gpu = queries is not None and queries.out is None, devices.describe(cache.device)
-    config, absorbers = copying.store(cache.spec, in_place), (0, 0, None)
-    options = gpu.options(config.warps)
-    if w_uk is not None:
+    spec, gpu, in_place = cache.spec, devices.describe(cache.device), queries is not None and queries.out is None
+    if w_uk is None:
+        config, rows = copying.store(spec, in_place), tokens * heads
+        matrices, absorbers, run, projection, options = None, 0, 0, None, gpu.options(config.warps)
+    else:  # A row's program then takes only its rope part.
         tiles = absorbing(tokens, w_uk.shape, gpu)
-        config = copying.store_beside_product(cache.spec, tiles.config.tokens)
-        options = gpu.options(tiles.warps, tiles.registers)
-        absorbers = (programs(tiles.config, tokens, tiles.run), tiles.run, constants(tiles.config))
-    rows = 0 if w_uk is not None and not cache.spec.rope_dim else tokens * heads
-    grid = (absorbers[0] + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
-    keys, matrices = NewKeys(rows_of(latent), rows_of(k_rope)), None if w_uk is None else matrices_of(w_uk)
-    operands = (cache.pool, keys, queries, matrices, rotation, slots, positions, q_factor)
-    bounds = (cache.capacity, rotation.cos_sin.base.shape[0] if rotation else 0)
-    sizes = (tokens, slots.shape[0], skip_slot, *bounds, *absorbers, static_w_uk, heads, config.keys, config.rows)
-    launch(store_kernel, grid, cache.device, *operands, *sizes, in_place, num_stages=1, **options)
-
-
-def _is_kept(slots: torch.Tensor, skip_slot: int) -> torch.Tensor:
-    return (slots >= 0) & (slots.long() != skip_slot)
+        config, rows = copying.store_beside_product(spec, tiles.config.tokens), tokens * heads if spec.rope_dim else 0
+        matrices, absorbers, run = matrices_of(w_uk), programs(tiles.config, tokens, tiles.run), tiles.run
+        projection, options = constants(tiles.config), gpu.options(tiles.warps, tiles.registers)
+    grid = (absorbers + triton.cdiv(tokens, config.keys) + triton.cdiv(rows, config.rows),)
+    keys = NewKeys(rows_of(new.latent), rows_of(new.k_rope))
+    max_positions = 0 if rotation is None else len(rotation.cos_sin.base)
+    operands = (cache.pool, keys, queries, matrices, rotation, new.slots, positions, q_factor)
+    sizes = (tokens, len(new.slots), new.skip_slot, cache.capacity, max_positions, absorbers, run)
+    fixed = (projection, static_w_uk and w_uk is not None, heads, config.keys, config.rows, in_place)
+    launch(store_kernel, grid, cache.device, *operands, *sizes, *fixed, num_stages=1, **options)

@@ -77,8 +77,8 @@ def update_cache(
     """
     checks.instance("cache", cache, KVCache)
     spec, device = cache.spec, cache.device
-    skip_slot = check_keys(cache, slots, latent, k_rope, skip_slot)
-    tokens = latent.shape[0]
+    new = check_keys(cache, slots, latent, k_rope, skip_slot)
+    tokens, skip_slot = latent.shape[0], new.skip_slot
     checks.tensor(
         "q_latent", q_latent, (tokens, "heads", spec.latent_dim if w_uk is None else "N"), checks.FLOATS, device
     )
@@ -111,20 +111,7 @@ def update_cache(
         return out.copy_(reference.query(q_latent, q_rope, rotary, positions, q_scale, q_factor))
     scale = UNSCALED if q_scale is None else q_scale
     queries = Queries(rows_of(q_latent), rows_of(q_rope), rows_of(out), scale)
-    launch_store(
-        cache,
-        slots,
-        latent,
-        k_rope,
-        skip_slot,
-        queries=queries,
-        heads=heads,
-        rotation=rotation,
-        positions=positions,
-        q_factor=q_factor,
-        w_uk=w_uk,
-        static_w_uk=static_w_uk and w_uk is not None,
-    )
+    launch_store(cache, new, queries, rotation, positions, q_factor=q_factor, w_uk=w_uk, static_w_uk=static_w_uk)
     return out
 
 
@@ -146,8 +133,8 @@ def update_cache_(
     Every token is rotated, stored or not. The cache gets the rotated key from float32, not by way of `k_rope`.
     """
     checks.instance("cache", cache, KVCache)
-    skip_slot = check_keys(cache, slots, latent, k_rope, skip_slot)
-    tokens = latent.shape[0]
+    new = check_keys(cache, slots, latent, k_rope, skip_slot)
+    tokens, skip_slot = latent.shape[0], new.skip_slot
     checks.tensor("q_rope", q_rope, (tokens, "heads", cache.spec.rope_dim), checks.FLOATS, cache.device)
     checks.writable("k_rope", k_rope)
     checks.writable("q_rope", q_rope)
@@ -162,17 +149,7 @@ def update_cache_(
         q_rope.detach().copy_(reference.nan_where_lost(rotated, cache, slots, skip_slot))
     else:
         queries = Queries(None, rows_of(q_rope), None, UNSCALED)
-        launch_store(
-            cache,
-            slots,
-            latent,
-            k_rope,
-            skip_slot,
-            queries=queries,
-            heads=q_rope.shape[1],
-            rotation=rotation,
-            positions=positions if rotation else None,
-        )
+        launch_store(cache, new, queries, rotation, positions if rotation else None)
 
 
 def _rotation(cache: KVCache, rotary: Rotary | None, positions: torch.Tensor | None, tokens: int) -> Rotation | None:

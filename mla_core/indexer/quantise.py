@@ -13,6 +13,7 @@ from mla_core.runtime.binding import bound
 from mla_core.runtime.checks import FLOATS, FP8
 from mla_core.runtime.compile import opaque
 from mla_core.runtime.launch import allocate, launch, operand
+from mla_core.runtime.slots import check_new_slots
 from mla_core.tuning.indexer import QUANTISED_ROWS
 
 MAX_TOKENS, MAX_ROWS = 1 << 24, 1 << 30
@@ -32,17 +33,10 @@ def write_index_keys(
     device, capacity = index_cache.device, index_cache.shape[0] * index_cache.shape[1]
     checks.tensor("keys", keys, ("tokens", WIDTH), FLOATS, device)
     checks.integer("the token count of keys", len(keys), 0, MAX_TOKENS)
-    checks.tensor("slots", slots, ("tokens",), checks.INDICES, device)
-    if (count := len(slots)) > len(keys):
-        raise ValueError(f"slots has {count} entries; it must have at most one for each of the {len(keys)} keys")
-    skip_slot = -1 if skip_slot is None else skip_slot
-    checks.integer("skip_slot", skip_slot, -(2**63), 2**63 - 1)
-    if checks.values_wanted(device):
-        _check_slots(slots[(slots >= 0) & (slots.long() != skip_slot)], capacity)
-
+    skip_slot = check_new_slots(slots, len(keys), capacity, device, skip_slot)
     if devices.uses_reference(device):
         reference.write_index_keys(index_cache, slots, keys, skip_slot)
-    elif count:
+    elif count := len(slots):
         operands = (pool_of(index_cache), rows_of(keys), slots, count, skip_slot, capacity)
         launch(store_index_keys, (triton.cdiv(count, QUANTISED_ROWS),), device, *operands, QUANTISED_ROWS)
 
@@ -82,10 +76,3 @@ def check_query(
     checks.integer("q's token count", tokens, 0, min(MAX_TOKENS, MAX_ROWS // heads))
     checks.tensor("weights", weights, (tokens, heads), weight_dtypes, q.device)
     return tokens, heads
-
-
-def _check_slots(stored: torch.Tensor, capacity: int) -> None:
-    checks.within("slots", stored, 0, capacity - 1)
-    slots, counts = stored.unique(return_counts=True)
-    if len(repeated := slots[counts > 1]):
-        raise ValueError(f"slots holds {int(repeated[0])} more than once; a call may write a slot only once")
