@@ -69,8 +69,8 @@ class CacheSpec(Composite):
 
     @property
     def value_width(self) -> int:
-        """The width of a value, and so of attention's output."""
-        return self.codec.value_width or self.latent_dim
+        """The width of a value, and so of attention's output. DeepSeek-V4's rotated columns are in its latent."""
+        return self.latent_dim
 
     @property
     def stored_width(self) -> int:

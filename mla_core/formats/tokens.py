@@ -71,7 +71,6 @@ class Format:
     blocks: Blocks = (Fields._fields,)
     page_multiple: int = 1  # In elements of storage. A new cache's pages are padded to it.
     query_dtype: torch.dtype | None = None  # The usual one, if not the cache's.
-    value_width: int | None = None  # How many of a key's first columns are its value, if not just the latent's.
 
 
 def quantise(real: torch.Tensor, scale: Scale) -> torch.Tensor:

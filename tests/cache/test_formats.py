@@ -7,13 +7,12 @@ import mla_core as mla
 from mla_core.formats.tokens import FORMATS, Field, Fields, Format
 from mla_core.runtime.checks import FP8
 
-# Whole numbers and a float16 scale for each token; all of a key is its value.
+# Whole numbers and a float16 scale for each token.
 TOY = Format(
     lambda *_: Fields(Field(32, 32, torch.int8), *(Field(width, width, torch.float16) for width in (1, 16, 0))),
     lambda fields, x, rope, _: ((4 * x).to(torch.int8), x[:, :1].half() * 0 + 0.25, rope.half(), x[:, :0].half()),
     lambda fields, numbers, _: (numbers[0] * numbers[1].float(), numbers[2].float()),
     requires={"dtype": (FP8,), "latent_dim": (32,), "rope_dim": (16,)},
-    value_width=48,
 )
 
 
@@ -30,7 +29,7 @@ def test_the_references_need_only_the_record(cache, device, monkeypatch, seed):
     cache.write(slots, keys[:, :32], keys[:, 32:])
     assert cache.storage.shape == (3, 4, 32 + 2 + 2 * 16)
     assert torch.equal(torch.cat(cache.read(slots, torch.float32), 1), keys)
-    want = (q.float() @ keys.T).softmax(-1) @ keys
+    want = (q.float() @ keys.T).softmax(-1) @ keys[:, :32]
     torch.testing.assert_close(mla.sparse_attention(q, cache, slots[None], scale=1.0), want.half())
 
 
