@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
     add("--case", action="append", type=cases.tidy, metavar="NAME", help="run only this case; may be repeated")
     add = (group := parser.add_argument_group("full")).add_argument
     add("--model", help="a checkpoint's folder or name")
-    add("--backend", type=cases.tidy, choices=full.NAMES, help="mla_core_sparse for a sparse model in vLLM")
+    add("--backend", type=cases.tidy, choices=full.NAMES, help="default: mla_core; vLLM has the other name too")
     limit = group.add_mutually_exclusive_group().add_argument
     limit("--baseline", nargs="?", const="", type=cases.tidy, metavar="BACKEND", help="compare with a stock backend")
     limit("--threshold", type=float, metavar="SCORE", help="the least score, from 0 to 1 (default: the case file's)")

@@ -51,16 +51,13 @@ def load(geometry: Geometry, tensors: Mapping[str, torch.Tensor], prefix: str, r
     def own(tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
         return tensor.chunk(ranks, dim)[rank]
 
-    latent_up = own(read("kv_b_proj", heads * (nope + value), latent, layout=kv_b_rows)).unflatten(
-        0, (-1, nope + value)
-    )
+    kv_b = read("kv_b_proj", heads * (nope + value), latent, layout=kv_b_rows)
+    latent_up = own(kv_b).unflatten(0, (-1, nope + value))
     query_norm = query_up = None
     if query_rank:
         inputs = [read("q_a_proj", query_rank, hidden)]
-        query_norm, query_up = (
-            read("q_a_layernorm", query_rank),
-            own(read("q_b_proj", heads * (nope + rope), query_rank)),
-        )
+        query_norm = read("q_a_layernorm", query_rank)
+        query_up = own(read("q_b_proj", heads * (nope + rope), query_rank))
     else:
         inputs = [own(read("q_proj", heads * (nope + rope), hidden))]
     inputs.append(read("kv_a_proj_with_mqa", latent + rope, hidden))

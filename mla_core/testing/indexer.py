@@ -10,12 +10,12 @@ import mla_core as mla
 from mla_core.formats.index_keys import KEY_BYTES, WIDTH
 from mla_core.reference import indexer as reference
 from mla_core.runtime.checks import FP8
+from mla_core.testing.cases import JUNK_PAGE
 from mla_core.testing.measures import relative_error, same_bits
 from mla_core.testing.pools import all_bytes
 from mla_core.testing.trials import SLOTS, Draw
 
 BOUND = 0.002  # Of a row of scores. Hopper's FP8 product keeps 14 bits of its largest term.
-FAR_PAGE = 2**31 - 1
 
 
 def blank_cache(pages: int, page_size: int, device: torch.device) -> torch.Tensor:
@@ -46,7 +46,7 @@ class IndexerCase:
         self._generator, self._device = torch.Generator(device).manual_seed(seed), device
         counts, tokens = [-(-length // page_size) for length in kv_lens], sum(query_lens)
         self.index_cache = blank_cache(sum(counts) + 1, page_size, device)
-        self.page_table = self._integers([FAR_PAGE]).repeat(len(counts), max(counts, default=0) + 1)
+        self.page_table = self._integers([JUNK_PAGE]).repeat(len(counts), max(counts, default=0) + 1)
         self.kv_lens = self._integers(kv_lens)
         self.query_starts = self._integers(list(itertools.accumulate(query_lens, initial=0)))
         pages = torch.randperm(sum(counts), generator=self._generator, device=device) + 1

@@ -26,10 +26,8 @@ class TwoCacheCase(SparseCase):
     ) -> None:
         super().__init__(spec, heads, tokens, topks[0], device, seed=seed, **options)
         second = SparseCase(other, heads, tokens, topks[1], device, seed=seed + 1, **options)
-        self.extra, self.sinks = (
-            (second.cache, second.indices, second.lengths),
-            torch.full((heads,), -torch.inf, device=device),
-        )
+        self.extra = second.cache, second.indices, second.lengths
+        self.sinks = torch.full((heads,), -torch.inf, device=device)
         self.sinks[1:] = (self.expected()[1][:1].sum(0).clamp(min=0) + self._normal(heads))[1:]
 
     def attend(self, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:

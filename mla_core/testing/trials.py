@@ -152,13 +152,19 @@ def graph(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64) -> None:
     room = [1 + draw.length(5000) for _ in range(4)]
     case = DecodeCase(spec, heads, room, longest, draw.device, seed=draw.number)
     case.decode()
-    captured, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(draw.device)
-    with torch.cuda.device(draw.device), torch.cuda.graph(captured, stream=stream):
-        replayed = case.decode()
+    captured, replayed = _capture(case)
     for _ in range(2):
         case.kv_lens.copy_(draw.integers([draw.randint(0, length) for length in room]))
         captured.replay()
         case.verify(*replayed)
+
+
+def _capture(case: DecodeCase) -> tuple[torch.cuda.CUDAGraph, tuple[torch.Tensor, torch.Tensor]]:
+    """A graph that plans and decodes, and the results that each replay writes."""
+    captured, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(case.device)
+    with torch.cuda.device(case.device), torch.cuda.graph(captured, stream=stream):
+        results = case.decode()
+    return captured, results
 
 
 def sparse(draw: Draw, *, spec: mla.CacheSpec, rows: int = 64, **options: Any) -> None:
@@ -193,9 +199,7 @@ def sharing(draw: Draw, *, spec: mla.CacheSpec, rows: int = 16, replay: bool = F
     case = SharingCase(spec, heads, room, query_lens, draw.device, random_forks(draw, room), **draw.values, **options)
     case.verify(*case.decode())
     if replay:
-        captured, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(draw.device)
-        with torch.cuda.device(draw.device), torch.cuda.graph(captured, stream=stream):
-            replayed = case.decode()
+        captured, replayed = _capture(case)
         for lengths in ([draw.choice((length, draw.randint(longest, length))) for length in room], room):
             case.kv_lens.copy_(draw.integers(lengths))
             captured.replay()
