@@ -82,6 +82,16 @@ def compare(reference: Any, completions: Sequence[Completion]) -> Agreement:
     return Agreement(sum(equal), len(equal), gap, float(torch.cat(gaps).abs().max()), first_gap)
 
 
+def distance(ours: Sequence[Completion], theirs: Sequence[Completion]) -> float:
+    """As `Agreement.gap`, between two engines, up to the step at which their answers part."""
+    gaps = []
+    for one, other in zip(ours, theirs, strict=True):
+        for step, (top, other_top) in enumerate(zip(one.logprobs, other.logprobs, strict=True)):
+            if one.tokens[:step] == other.tokens[:step]:
+                gaps += [top[token] - other_top[token] for token in top.keys() & other_top.keys()]
+    return float(torch.tensor(gaps).square().mean().sqrt())
+
+
 def replay(model: Any, completions: Sequence[Completion]) -> list[Completion]:
     """The same tokens, with the log-probabilities that a transformers model gives them."""
     replayed = []

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention_forward
 
 from ci.models import pooled_keys
 from ci.models.checkpoints import SHARPNESS, Weights
@@ -95,6 +98,24 @@ def v41(path: Path, *, heads: int = 8) -> Path:
     draft |= _under("markov_head", _matrices(embed=(VOCABULARY, NARROW), head=(VOCABULARY, NARROW)))
     config = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "text_config": text}
     return _save(path, config | {"dtype": "bfloat16"}, weights | _under("mtp.0", draft))
+
+
+def load_reference(model: Path, device: str) -> Any:
+    """transformers' model in float32. It takes and gives tensors on the host."""
+    transformers.logging.set_verbosity_error()
+    modeling_deepseek_v4.eager_attention_forward = _attend_in_strips
+    architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(model).architectures[0])
+    reference = architecture.from_pretrained(model, dtype=torch.float32, use_kernels=False).to(device)
+    reference.register_forward_pre_hook(lambda _, inputs: inputs[0].to(device))
+    reference.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits.cpu()))
+    return reference.eval()
+
+
+def _attend_in_strips(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, None]:
+    """transformers' own attention, for 256 queries at a time. A long prompt's 128 heads would take 16 GB."""
+    strips = zip(query.split(256, -2), mask.split(256, -2), strict=True)
+    outs = [eager_attention_forward(module, rows, key, value, seen, **options)[0] for rows, seen in strips]
+    return torch.cat(outs, 1), None
 
 
 def _config(heads: int, ratios: list[int]) -> dict[str, Any]:
