@@ -55,15 +55,16 @@ def plant(weights: dict[str, torch.Tensor], config: Any) -> None:
             matrix[rows, source] = gain
 
 
-def batches(vocabulary: int) -> list[list[list[int]]]:
-    """As `agreement.batches`, with prompts on both sides of `TOP_K`. No key to drop comes before there is a cut."""
+def batches(vocabulary: int, top_k: int = TOP_K) -> list[list[list[int]]]:
+    """As `agreement.batches`, with prompts on both sides of `top_k`. No key to drop comes before there is a cut."""
     draw = random.Random(0).choices
     ids = range(8, vocabulary)
     early = [token for token in ids if RANKS[:, token % 8].min() > DROPPED]
 
     def prompt(length: int) -> list[int]:
         first = draw(ids[::8])  # A kept key, so that no query sees only silent ones.
-        return (first + draw(early, k=TOP_K - 1) + draw(ids, k=length))[:length]
+        return (first + draw(early, k=top_k - 1) + draw(ids, k=length))[:length]
 
-    short, long, almost_a_page, medium = map(prompt, (5, 450, 63, 150))
-    return [[short, long, almost_a_page, medium], [long[:430] + draw(ids, k=3), long[:70] + draw(early, k=150)]]
+    longest = 450 * top_k // TOP_K
+    short, long, almost_a_page, medium = map(prompt, (5, longest, 63, 150))
+    return [[short, long, almost_a_page, medium], [long[:-20] + draw(ids, k=3), long[:70] + draw(early, k=150)]]

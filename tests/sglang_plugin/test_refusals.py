@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.sglang import engine as sglang_engine
+from tests.conftest import is_hopper
 from tests.sglang_plugin.engines import DCP, FP8, KIMI, MTP, NO_OVERLAP, TREE
 
 pytestmark = pytest.mark.slow
@@ -27,6 +28,7 @@ def unsupported(name, value=True, **others):
     return {}, {name: value, **others}, f"--{name.replace('_', '-')} is not supported, since "
 
 
+SPARSE = model("DeepseekV32ForCausalLM", **INDEXER)
 ARGUMENTS = {
     "unknown layout": ({"MLA_CACHE_LAYOUT": "tiled"}, {}, "MLA_CACHE_LAYOUT is 'tiled'; it must be one of plain, "),
     "page size in words": ({"MLA_PAGE_SIZE": "big"}, {}, "MLA_PAGE_SIZE is 'big'; it must be a whole number"),
@@ -43,13 +45,13 @@ ARGUMENTS = {
     "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
     "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
     "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: drop --attention-backend"),
-    "DeepSeek-V4": ({}, model("DeepseekV4ForCausalLM", **COMPRESSED), "sliding window and a compressed cache"),
-    "sparse": ({}, model("DeepseekV32ForCausalLM", **INDEXER), "sparse attention, whose indexer is part of SGLang's"),
-    "sparse GLM": (
-        {},
-        model("GlmMoeDsaForCausalLM", **INDEXER),
-        "dsa, or vLLM with --attention-backend MLA_CORE",
-    ),
+    "DeepSeek-V4.1": ({}, model("DeepseekV4ForCausalLM", **COMPRESSED | {"compress_ratios": [2, 1]}), "DeepSeek-V4.1"),
+    "sparse, pooled keys": ({}, model("GlmMoeDsaForCausalLM", **INDEXER, index_kpool=4), "pools its keys"),
+    "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "--dsa-prefill-backend tilelang "),
+    "sparse, another prefill": ({}, SPARSE | {"prefill_attention_backend": "dsa"}, "drop --prefill-attention-backend"),
+    "sparse, HiSparse": unsupported("enable_hisparse", **SPARSE),
+    "sparse, deterministic": unsupported("enable_deterministic_inference", **SPARSE),
+    **({} if is_hopper() else {"sparse, off Hopper": ({}, SPARSE, "off Hopper, SGLang gives this model other")}),
     "off the layouts' list": (SEGMENTED, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM gets only plain pages"),
     "a latent's width": ({}, model("DeepseekV3ForCausalLM", kv_lora_rank=384), "keys that the kernels do not take"),
     "cache format": ({}, {"kv_cache_dtype": "bf16"}, "for float32: use --kv-cache-dtype auto or fp8_e4m3"),

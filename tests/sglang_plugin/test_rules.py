@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
-from mla_sglang import rules
+from mla_sglang import BACKEND_OPTIONS, rules
 
 WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 DEEPSEEK = rules.Model("DeepseekV3ForCausalLM", "mla", "bfloat16", WIDTHS)
 MISTRAL = rules.Model("MistralLarge3ForCausalLM", "mla", "bfloat16", WIDTHS | {"llama_4_scaling": {"beta": 0.1}})
 LLAMA = rules.Model("LlamaForCausalLMEagle3", "other", "bfloat16", {})
+SPARSE = rules.Model("GlmMoeDsaForCausalLM", "sparse", "bfloat16", WIDTHS | {"index_topk": 2048})
 CHAIN = {"speculative_algorithm": "EAGLE3"}
 TREE = CHAIN | {"speculative_eagle_topk": 2}
 SPLIT = {"enable_two_batch_overlap": True}
@@ -23,8 +24,8 @@ def refusals(options, model=DEEPSEEK, drafter=None):
     return [*rules.model_refusals(model), *rules.option_refusals(options.get, model, drafter)]
 
 
-def with_config(**config):
-    return DEEPSEEK._replace(config=WIDTHS | config)
+def with_config(model=DEEPSEEK, **config):
+    return model._replace(config=model.config | config)
 
 
 ACCEPTED = {
@@ -36,6 +37,9 @@ ACCEPTED = {
     "the model's dtype by name": ({"kv_cache_dtype": "bf16"},),
     "shards, FP8 and a chain": (CHAIN | {"dcp_size": 8, "kv_cache_dtype": "fp8_e4m3"},),
     "split batches": (SPLIT,),
+    "sparse, with FP8 and a chain": (CHAIN | {"kv_cache_dtype": "fp8_e4m3", "dsa_topk_backend": "torch"}, SPARSE),
+    "sparse, with its draft layer apart": (CHAIN, SPARSE, SPARSE._replace(architecture="GlmMoeDsaForCausalLMNextN")),
+    "sparse, with our name for each phase": (dict.fromkeys(BACKEND_OPTIONS, "mla_core") | CHAIN, SPARSE),
     "another drafter's own settings": (
         TREE | WINDOW | {"speculative_draft_attention_backend": "fa3", "speculative_draft_kv_cache_dtype": "fp8_e5m2"},
         DEEPSEEK,
@@ -59,7 +63,22 @@ REFUSED = {
     "a tree on shards": ("use --speculative-eagle-topk 1", TREE | {"dcp_size": 2}),
     "another drafter on shards": ("drop --dcp-size", CHAIN | {"dcp_size": 2}, DEEPSEEK, LLAMA),
     "an MLA drafter's window": ("drop --speculative-draft-window-size", CHAIN | WINDOW),
-    "a sparse drafter": ("sparse attention", CHAIN, DEEPSEEK, DEEPSEEK._replace(attention="sparse")),
+    "a sparse drafter": ("the drafter has sparse attention", CHAIN, DEEPSEEK, SPARSE),
+    "sparse, a dense drafter": ("the drafter has mla attention", CHAIN, SPARSE, DEEPSEEK),
+    "sparse, pooled keys": ("pools its keys", {}, with_config(SPARSE, index_kpool=4)),
+    "sparse, sinks": ("attention sinks", {}, with_config(SPARSE, learnable_sink=True)),
+    "sparse, no rope": ("keys of 512 + 0", {}, with_config(SPARSE, qk_rope_head_dim=0)),
+    "sparse, another family": ("of its own kind", {}, SPARSE._replace(architecture="KimiK31ForConditionalGeneration")),
+    "sparse, float16": ("use --dtype bfloat16", {}, SPARSE._replace(dtype="float16")),
+    "sparse, a tree": ("use --speculative-eagle-topk 1", TREE, SPARSE),
+    "sparse, another route": ("--dsa-decode-backend fa3 chooses other kernels", {"dsa_decode_backend": "fa3"}, SPARSE),
+    "sparse, another prefill": ("drop --prefill-attention-backend", {"prefill_attention_backend": "dsa"}, SPARSE),
+    "sparse, one phase": (
+        "give --attention-backend mla_core, and drop --decode-attention-backend",
+        {"attention_backend": None, "decode_attention_backend": "mla_core"},
+        SPARSE,
+    ),
+    "sparse, the stock drafter": ("one backend", CHAIN | {"speculative_draft_attention_backend": "dsa"}, SPARSE),
     "our name for another drafter": (
         "LlamaForCausalLMEagle3 does not use MLA: drop --speculative-draft-attention-backend",
         CHAIN | {"speculative_draft_attention_backend": "mla_core"},
@@ -86,6 +105,26 @@ def test_an_unsupported_flag_is_named_with_its_reason(name):
     assert refusals({name: 2}) == [
         f"--{name.replace('_', '-')} is not supported, since {rules.UNSUPPORTED[name][1]}: drop it"
     ]
+
+
+@pytest.mark.parametrize("name", [*rules.UNSUPPORTED, *rules.sparse.UNSUPPORTED])
+def test_a_sparse_model_has_further_unsupported_flags(name):
+    [message] = refusals({name: 2}, SPARSE)
+    assert message.startswith(f"--{name.replace('_', '-')} is not supported, since ")
+
+
+@pytest.mark.parametrize(("variable", "value"), [("MLA_CACHE_LAYOUT", "segmented"), ("MLA_PAGE_SIZE", "32")])
+def test_sglang_chooses_a_sparse_models_pages(variable, value, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    [message] = refusals({}, SPARSE)
+    assert message.startswith(f"{variable} is {value}, but SGLang ")
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90", "sm100", "sm120", "gfx942"])
+def test_the_advice_takes_a_sparse_model_only_on_hopper(arch):
+    advice = rules.advise(SPARSE, arch, "plain", True, 3)
+    assert ["off Hopper" in reason for reason in advice["refusals"]] == [True] * (arch != "sm90")
+    assert (advice["is_known"], advice["format"]) == (True, "fp8_ds_mla")
 
 
 def test_other_layouts_keep_their_lists(monkeypatch):

@@ -1,5 +1,6 @@
 """Runs while SGLang settles its arguments: sets the defaults, and applies the rules before any weights are read."""
 
+import copy
 import functools
 import logging
 import math
@@ -46,9 +47,11 @@ def adjust_to_model(args: Any, step: Callable) -> None:
 
 def _take_inner_name(args: Any, model: rules.Model) -> None:
     """SGLang goes on as if it had been given its own backend, and the routes through it that the plugin hooks."""
-    rules.refuse(rules.inner_refusals(_options(args, model), model))  # Before SGLang has its own say on them.
+    option = _options(args, model)
+    # Before SGLang has its own say on these, which would name no flag of ours.
+    rules.refuse([*rules.inner_refusals(option, model), *rules.device_refusals(model, _arch(resolved_view(args)))])
     names = {name: INNER_NAMES[model.attention] for name in BACKEND_OPTIONS if getattr(args, name) == NAME}
-    declare_resolution(args, NAME, **names, **rules.KINDS[model.attention].routes(_options(args, model)))
+    declare_resolution(args, NAME, **names, **rules.KINDS[model.attention].routes(option))
 
 
 def _options(args: Any, model: rules.Model) -> rules.Options:
@@ -69,7 +72,7 @@ def _choose_page_size(args: Any) -> None:
 
 def _default_page_size(view: Any, model: Any) -> int:
     """A hybrid model's radix cache takes pages only if it can save the recurrent state at their ends."""
-    if view.disable_radix_cache or mambaish_config(model) is None:
+    if view.disable_radix_cache or mambaish_config(copy.copy(model)) is None:  # It memoises what cannot be pickled.
         return DEFAULT_PAGE_SIZE
     saves_states = (
         view.mamba_radix_cache_strategy != "no_buffer"
@@ -94,7 +97,7 @@ def check_options(args: Any, step: Callable) -> None:
     view, model, drafter = resolved_view(args), describe(model_config_of(args)), _drafter(args)
     settings.fp8_query()  # A mistyped value fails here, before any weights are read.
     of_options = rules.option_refusals(_options(args, model), model, drafter)
-    rules.refuse([*of_options, *rules.device_refusals(model, _arch(view)), *_platform_refusals(view)])
+    rules.refuse([*of_options, *rules.device_refusals(model, _arch(view)), *_platform_refusals(view, model)])
     for warning in rules.option_warnings(functools.partial(getattr, view)):
         logging.getLogger(__name__).warning(warning)
     if not rules.drafts_with_mla(drafter) and view.speculative_draft_attention_backend is None:
@@ -111,9 +114,9 @@ def _drafter(args: Any) -> rules.Model | None:
     return describe(ModelConfig.from_server_args(args, model_path=path, model_revision=revision, is_draft_model=True))
 
 
-def _platform_refusals(view: Any) -> Iterator[str]:
+def _platform_refusals(view: Any, model: rules.Model) -> Iterator[str]:
     """These depend on the device, and on what SGLang has made of its environment."""
-    if view.speculative_algorithm and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
+    if view.speculative_algorithm and model.attention != "sparse" and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
         yield "planning on a second stream is not supported: unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"
     for phase, usual in (("decode", "full"), ("prefill", "breakable")):
         if (kind := getattr(view.cuda_graph_config, phase).backend) not in (usual, "disabled"):

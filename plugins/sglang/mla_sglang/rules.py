@@ -28,10 +28,6 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "dllm_algorithm": (None, "diffusion needs attention that is not causal inside a block"),
     "enable_amd_monokernel": (False, "its kernels take the place of the attention backend"),
     "enable_kv_cache_sharding": (False, "it keeps a request's pages on other ranks, for the backend to fetch"),
-    "enable_multi_layer_eagle": (
-        False,
-        "its drafter, for hybrid models, redoes earlier tokens under graphs of its own",
-    ),
     "enable_nvidia_megakernel": (False, "its kernels take the place of the attention backend"),
     "enable_page_major_kv_layout": (False, "it interleaves the layers' rows, in the pool of --enable-unified-memory"),
     "enable_prefill_cp": (False, "it splits a prompt over ranks, and leaves it to the backend to gather the keys"),

@@ -6,26 +6,50 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mla_sglang.rules import Model, Options
 
-ARCHITECTURES = frozenset({"DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"})
+# SGLang gives V3.2 and the draft layers other names than their checkpoints do.
+ARCHITECTURES = frozenset(
+    {
+        "DeepseekV32ForCausalLM",
+        "DeepseekV3ForCausalLM",
+        "DeepseekV3ForCausalLMNextN",
+        "GlmMoeDsaForCausalLM",
+        "GlmMoeDsaForCausalLMNextN",
+    }
+)
 PAGE_SIZE = 64
 # The flags that choose the backend's kernels, each with its default. The user may give no other value.
 ROUTES: dict[str, Any] = {"dsa_prefill_backend": None, "dsa_decode_backend": None}
 # For each flag, the value that turns it off, and why it has to be off.
-UNSUPPORTED: dict[str, tuple[Any, str]] = {}
+UNSUPPORTED: dict[str, tuple[Any, str]] = {
+    "dcp_size": (1, "SGLang merges a sparse model's shards only from other libraries' kernels"),
+    "enable_deterministic_inference": (False, "SGLang's indexer chooses and orders keys differently from run to run"),
+    "enable_hisparse": (False, "SGLang allows it only with FlashMLA's kernels"),
+}
 
 
 def routes(option: "Options") -> dict[str, Any]:
-    """The values that lead to the hooks."""
-    return dict.fromkeys(ROUTES, "flashmla_sparse")
+    """None is declared: each backend gets its route as it is built."""
+    return {}
 
 
 def cache_format(fp8: bool) -> str:
-    return "packed" if fp8 else "uniform"
+    return "fp8_ds_mla" if fp8 else "uniform"
 
 
 def model_faults(model: "Model") -> Iterator[str]:
-    yield from ()
+    config = model.config
+    if (config.get("index_kpool") or 1) > 1:
+        yield "has an indexer that pools its keys, and lists that the plugin does not read"
+    elif config.get("learnable_sink"):
+        yield "has attention sinks, which SGLang gives only to FlashMLA"
+    elif model.architecture not in ARCHITECTURES:
+        yield "has sparse attention of its own kind, and the plugin takes only that of DeepSeek-V3.2 and GLM-5"
+    elif (widths := (config["kv_lora_rank"], config["qk_rope_head_dim"])) != (512, 64):
+        yield "has keys of {} + {}, and SGLang's sparse cache needs 512 + 64".format(*widths)
 
 
 def option_refusals(option: "Options", model: "Model") -> Iterator[str]:
-    yield from ()
+    if model.dtype == "float16":
+        yield "the model is float16, but SGLang keeps a sparse model's keys in bfloat16 or FP8: use --dtype bfloat16"
+    if (option("speculative_eagle_topk") or 1) > 1:
+        yield "SGLang's sparse backend verifies no tree of drafts: use --speculative-eagle-topk 1"
