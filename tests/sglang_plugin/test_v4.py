@@ -1,0 +1,75 @@
+"""DeepSeek-V4 in the real engine, beside SGLang's own backend. Its layers run only on a GPU."""
+
+import functools
+
+import pytest
+
+pytest.importorskip("sglang")
+
+from ci.engines import processes
+from ci.engines.sglang import engine as sglang_engine
+from ci.models import agreement
+from tests.sglang_plugin import v4_engines
+from tests.sglang_plugin.v4_engines import ENGINES
+
+pytestmark = [pytest.mark.slow, pytest.mark.hopper, pytest.mark.parametrize("name", ENGINES)]
+
+KERNEL, LAYERS = "hopper_decode", 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name, side: tmp_path_factory.mktemp(f"{name}-{side}-"))
+
+
+@pytest.fixture(scope="module")
+def result(request, folder):
+    """Starts the engines of all selected tests side by side, and their yardsticks."""
+    names = {item.callspec.params["name"]: None for item in request.session.items if item.path == request.path}
+    jobs = {}
+    with processes.side_by_side(4) as pool:
+        for name in names:
+            model = ENGINES[name].checkpoint(folder(name, "model"))
+            for side, engine in {"ours": ENGINES[name], "stock": ENGINES[name].stock()}.items():
+                own = folder(name, side)
+                jobs[name, side] = pool.submit(sglang_engine.run, v4_engines.run, engine, model, own, log=own / "log")
+        yield lambda name, side="ours": jobs[name, side].result()
+
+
+def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result):
+    ours, stock = result(name), result(name, "stock")
+    apart = agreement.distance(ours.completions, stock.completions)
+    print(f"{name}: {ours.agreement}; FlashMLA: {stock.agreement}; apart {apart:.2g}")
+    assert stock.agreement.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
+    assert ours.agreement.gap <= 1.5 * stock.agreement.gap
+    assert apart < 0.05  # An FP8 cache makes most of the gap, and both engines have it.
+    assert [one.cached_tokens > 0 for one in ours.completions][:5] == [False] * 4 + [True]
+
+
+def test_only_the_core_attends_and_graphs_replay_it(name, result):
+    """A replay makes no call, so the launches beyond the calls are those of graphs."""
+    ours, stock = result(name), result(name, "stock")
+    calls = {event: count for event, count in ours.events.items() if event.startswith("call")}
+    print(f"{name}: {ours.launches[KERNEL]} launches, {ours.events}")
+    assert list(calls) == [f"call with {ENGINES[name].heads} heads"]
+    assert ours.launches[KERNEL] - sum(calls.values()) >= LAYERS * ours.events["replay DecodeCudaGraphRunner"] > 0
+    assert not [event for event in ours.events if event.startswith("compiled mla_core")]
+    assert ("replay PrefillCudaGraphRunner" in ours.events) == ("cuda_graph_backend_prefill" in ENGINES[name].options)
+    for theirs in ("flash_fwd_splitkv_mla", "sparse_attn_fwd", "_dequantize_k_cache"):
+        assert [any(theirs in kernel for kernel in side.launches) for side in (ours, stock)] == [False, True]
+    assert KERNEL not in stock.launches
+
+
+def test_as_many_drafts_are_accepted_as_with_the_stock_backend(name, result):
+    """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
+    ours, stock = result(name), result(name, "stock")
+    print(f"{name}: {ours.tokens_a_step:.2f} tokens a step; FlashMLA: {stock.tokens_a_step:.2f}")
+    assert ours.tokens_a_step >= 0.85 * stock.tokens_a_step
+    assert (ours.tokens_a_step > 2) == ENGINES[name].drafts
+
+
+def test_start_up_names_the_kernels_and_warns_where_they_are_slower(name, result, folder):
+    result(name)
+    log, heads = (folder(name, "ours") / "log").read_text(), ENGINES[name].heads
+    assert f"mla_core: {heads} heads, both caches in fp8_ds_mla_v4; " in log
+    assert ("of FlashMLA's speed" in log) == (heads >= 64)
