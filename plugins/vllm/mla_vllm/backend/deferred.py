@@ -8,17 +8,13 @@ from typing import Any, Self
 
 import torch
 
-import mla_core as mla
 from mla_vllm import is_from
 from mla_vllm.backend import indexer
 
 
 def projected_tokens(layer: Any) -> int:
     """Up to so many tokens, the core multiplies by W_UV. vLLM adds a LoRA only to its own product."""
-    impl = layer.impl
-    if not is_from(layer, indexer.LAYER) or impl.adapted or impl.batch_invariant:
-        return 0
-    return mla.max_projected_tokens(impl.spec(1), impl.num_heads, impl.device)
+    return layer.impl.projected_tokens if is_from(layer, indexer.LAYER) and not layer.impl.adapted else 0
 
 
 class Unprojected:

@@ -117,6 +117,8 @@ class SparseImpl(EngineMemory, SparseMLACommonImpl):
         self.head_counts = sorted({self.num_heads, ranks * self.num_heads})
         self.scratch_bytes = mla.workspace_bytes(self.spec(1), self.head_counts[-1], 1, 1, self.device)
         self.rows = CacheViews(self._rows)
+        most = mla.max_projected_tokens(self.spec(1), self.num_heads, self.device)
+        self.projected_tokens = 0 if self.batch_invariant else most  # A choice by the batch's size would show in bits.
 
     def prepare_for_batch(self, attn_metadata: Any) -> None:
         """While vLLM measures memory, DeepSeek-V3.2's layer calls this in place of `reserve_workspace`."""
