@@ -138,7 +138,8 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
         if not is_nvidia:
             reasons.append(f"on ROCm, vLLM's sparse layer takes no other backend: {DROP}")
     elif fp8:
-        reasons += fp8_refusals(name, arch.startswith("sm10"), "torch.float8_e4m3fn" + "uz" * (arch == "gfx942"))
+        native = "torch.float8_e4m3fnuz" if arch == "gfx942" else "torch.float8_e4m3fn"
+        reasons += fp8_refusals(name, arch.startswith("sm10"), native)
     reasons += layout_refusals(layout, {name}, not is_nvidia)
     flags = [f"--attention-backend {NAME}", *["--kv-cache-dtype fp8"] * fp8]
     method = "dspark" if name == V41 else "mtp"

@@ -66,6 +66,7 @@ class Impl(EngineMemory, MLACommonImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config, self.batch_invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
+        self.any_pages = self.spec(64)  # vLLM settles the page size later. Nothing that is chosen here depends on it.
         self.decode_heads = self.num_heads * self.dcp_world_size  # A rank attends to its keys for the heads of all.
         # An FP8 query has one static scale, which nothing calibrates after absorption, so only "on" asks for it.
         self.supports_quant_query_input = bool(mla.settings.fp8_query()) and self.cache_dtype == FP8
@@ -75,17 +76,16 @@ class Impl(EngineMemory, MLACommonImpl):
         self.planner_options = self._planner_options(config)
         # Ranks merge before W_UV. A choice by the batch's size would show in a row's bits.
         projects = self.dcp_world_size == 1 and not self.batch_invariant
-        self.projected_tokens = mla.max_projected_tokens(self.spec(64), self.num_heads, self.device) if projects else 0
+        self.projected_tokens = mla.max_projected_tokens(self.any_pages, self.num_heads, self.device) if projects else 0
         # vLLM's trial run holds so much for the expanded keys and values, while it asks the backend to reserve its own.
         keys = Builder.determine_chunked_prefill_workspace_size(config)
         self.trial_bytes = keys * self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.dtype.itemsize
-        # vLLM settles the page size later; the scratch does not depend on it.
-        self.scratch_bytes = mla.workspace_bytes(self.spec(64), **self.planner_options)
+        self.scratch_bytes = mla.workspace_bytes(self.any_pages, **self.planner_options)
         fusion.watch_for_layers()
 
     def _is_prefill_faster(self) -> bool:
         try:
-            choice = mla.choose_prefill(self.spec(64), (self.qk_nope_head_dim, self.v_head_dim), self.device)
+            choice = mla.choose_prefill(self.any_pages, (self.qk_nope_head_dim, self.v_head_dim), self.device)
         except ValueError:  # The core's prefill takes no such heads.
             return False
         return choice.warning is None and self.dcp_world_size == 1
@@ -95,7 +95,7 @@ class Impl(EngineMemory, MLACommonImpl):
         requests = max(scheduler.max_num_seqs, padded)
         tokens = max(scheduler.max_num_batched_tokens, padded, requests * max_decode_query_len(config))
         sizes = {"heads": self.decode_heads, "max_requests": requests, "max_tokens": tokens}
-        pays = mla.sharing_pays(self.spec(64), self.decode_heads, max_decode_query_len(config), self.query_dtype)
+        pays = mla.sharing_pays(self.any_pages, self.decode_heads, max_decode_query_len(config), self.query_dtype)
         shares = self.shares_prefixes and pays and self.dcp_world_size == 1
         return sizes | {"device": self.device, "batch_invariant": self.batch_invariant, "share_prefixes": shares}
 
@@ -111,7 +111,7 @@ class Impl(EngineMemory, MLACommonImpl):
         size = tokens * heads * self.head_size * self.dtype.itemsize
         if world == 1:
             widths = {"nope_dim": self.qk_nope_head_dim, "value_dim": self.v_head_dim}
-            extend = mla.extend_bytes(self.spec(64), self.num_heads, tokens, self.device, **widths)
+            extend = mla.extend_bytes(self.any_pages, self.num_heads, tokens, self.device, **widths)
             size = max(size, 0 if self.batch_invariant else extend) - self.trial_bytes
         torch.empty(max(size, 0), dtype=torch.uint8, device=self.device)
 

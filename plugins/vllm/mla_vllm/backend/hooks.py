@@ -93,7 +93,8 @@ def _v4_layer(select: Callable[..., type], vllm_config: Any) -> type:
 def _v41_layer(select: Callable[..., type], vllm_config: Any) -> type:
     if not is_ours(vllm_config.attention_config.backend):
         return select(vllm_config)
-    return versions.layer_class(f"deepseek_v41:V41{'FourBit' * _has_four_bits(vllm_config)}Attention")
+    name = "V41FourBitAttention" if _has_four_bits(vllm_config) else "V41Attention"
+    return versions.layer_class(f"deepseek_v41:{name}")
 
 
 def _v41_tokens(by_gpu: Callable[[], bool]) -> bool:

@@ -139,7 +139,7 @@ class IndexerBackend(AttentionBackend):
         return True
 
 
-def _no_op(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _settings_only(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The layer only reads two of its settings. The real one asks for DeepGEMM, and has an FP8 kernel compiled."""
     return SimpleNamespace(topk_backend=None, logits_dtype=None)
 
@@ -252,7 +252,7 @@ def _select(
 
 
 INDEXER_HOOKS: dict[str, Callable[..., Any]] = {
-    f"{LAYER}.SparseAttnIndexer": _no_op,
+    f"{LAYER}.SparseAttnIndexer": _settings_only,
     f"{LAYER}.DeepseekV32IndexerCache.get_attn_backend": _backend,
     f"{LAYER}.fused_norm_rope": _normalise,
     f"{LAYER}.fused_q": _pass_queries_on,
