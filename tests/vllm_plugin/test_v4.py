@@ -4,12 +4,11 @@ import functools
 import itertools
 
 import pytest
-import torch
 
 pytest.importorskip("transformers")
 
 from ci.engines.vllm import engine as vllm_engine
-from ci.models import agreement, pooled_keys
+from ci.models import agreement, deepseek_v4, pooled_keys
 from tests.vllm_plugin import drafts, v4_engines
 from tests.vllm_plugin.v4_engines import CHECKPOINTS, ENGINES
 
@@ -41,13 +40,7 @@ def result(selected, start, model):
 
 
 def distance(ours, theirs):
-    """As `Agreement.gap`, between two engines, up to the step at which their answers part."""
-    gaps = []
-    for one, other in zip(ours.completions, theirs.completions, strict=True):
-        for step, (top, other_top) in enumerate(zip(one.logprobs, other.logprobs, strict=True)):
-            if one.tokens[:step] == other.tokens[:step]:
-                gaps += [top[token] - other_top[token] for token in top.keys() & other_top.keys()]
-    return float(torch.tensor(gaps).square().mean().sqrt())
+    return agreement.distance(ours.completions, theirs.completions)
 
 
 @each(*WITH_REFERENCE)
@@ -109,7 +102,7 @@ def test_graphs_replay_the_core_and_nothing_compiles_after_start_up(name, result
 
 @pytest.mark.parametrize("checkpoint", ["v4-flash", "glm-flash"])
 def test_the_choice_of_groups_matters_and_the_cut_does_not(checkpoint, model):
-    reference, groups = v4_engines.load_reference(model(checkpoint), "cpu"), 32
+    reference, groups = deepseek_v4.load_reference(model(checkpoint), "cpu"), 32
     prompt = pooled_keys.batches(groups)[0][1][: 8 * groups]
 
     def keep(count):

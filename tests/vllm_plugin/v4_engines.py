@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.probe import Probe
@@ -99,29 +98,6 @@ def audit_layers():
     return worst
 
 
-def attend_in_strips(
-    module, query, key, value, mask, *, attend=modeling_deepseek_v4.eager_attention_forward, **options
-):
-    """transformers' own attention, for 256 queries at a time. A long prompt's 128 heads would take 16 GB."""
-    strips = zip(query.split(256, -2), mask.split(256, -2), strict=True)
-    return torch.cat([attend(module, rows, key, value, seen, **options)[0] for rows, seen in strips], 1), None
-
-
-def load_reference(model, device):
-    """transformers' model in float32. It takes and gives tensors on the host."""
-    transformers.logging.set_verbosity_error()
-    modeling_deepseek_v4.eager_attention_forward = attend_in_strips
-    config = transformers.AutoConfig.from_pretrained(model)
-    reference = (
-        getattr(transformers, config.architectures[0])
-        .from_pretrained(model, dtype=torch.float32, use_kernels=False)
-        .to(device)
-    )
-    reference.register_forward_pre_hook(lambda _, inputs: inputs[0].to(device))
-    reference.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits.cpu()))
-    return reference.eval()
-
-
 def run(engine, model, _folder):
     config = transformers.PreTrainedConfig.get_config_dict(model)[0]
     errors = audit_layers() if "audit" in engine.extras else {}
@@ -149,7 +125,7 @@ def run(engine, model, _folder):
         vllm_engine.generate(llm, [[8, 9, 10]])
         result.trace = ask("stop_trace")
     if config["model_type"] != "deepseek_v41":
-        reference = load_reference(model, "cuda" if vllm_engine.ON_GPU else "cpu")
+        reference = deepseek_v4.load_reference(model, "cuda" if vllm_engine.ON_GPU else "cpu")
         result.agreement = agreement.compare(reference, result.completions)
         del reference
         torch.cuda.empty_cache()
