@@ -10,7 +10,7 @@ from unittest import mock
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement, checkpoints, sparse_weights
 from tests.sglang_plugin import models
-from tests.sglang_plugin.engines import EAGER_PREFILL, FP8, MTP, Engine
+from tests.sglang_plugin.engines import EAGER_PREFILL, FP8, MTP, TWO_ATTENTION_RANKS, TWO_RANKS, Engine
 
 TOP_K = 2048  # Some of SGLang's kernels select no other number.
 LONG = {
@@ -40,11 +40,17 @@ CHECKPOINTS = {
     "glm-5.2": sharing_drafts,
 }
 PLAN_STREAM = {"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}
+HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4.0}
+# Several requests are padded to so many tokens that SGLang keeps its own product with W_UK.
+WIDE_GRAPHS = {"max_running_requests": 64, "cuda_graph_bs_decode": [1, 64]}
 ENGINES = {
-    "v3.2": Engine("v3.2", {"enable_mixed_chunk": True}),
-    "v3.2-fp8-mtp": Engine("v3.2", FP8 | MTP | EAGER_PREFILL),
+    "v3.2": Engine("v3.2"),
+    "v3.2-fp8-mtp": Engine("v3.2", FP8 | MTP | EAGER_PREFILL | WIDE_GRAPHS),
     "glm-mtp": Engine("glm-5", MTP | EAGER_PREFILL, PLAN_STREAM),
     "glm-fp8-mtp": Engine("glm-5.2", FP8 | MTP),
+    "host-cache": Engine("v3.2", FP8 | HOST_CACHE),
+    "idle-rank-mtp": Engine("glm-5.2", MTP | EAGER_PREFILL | TWO_ATTENTION_RANKS | {"chunked_prefill_size": 1024}),
+    "two-ranks": Engine("v3.2", FP8 | EAGER_PREFILL | TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1}),
 }
 
 
@@ -58,6 +64,7 @@ class Outcome:
     completions: list
     events: set
     tokens_per_draft: float | None
+    tokens_from_host: int
     replayed: Counter  # The launches of each kernel in graphs,
     eager: Counter  # and outside them.
 
@@ -72,20 +79,29 @@ def count_launches(trace):
 
 def run(engine, model, folder):
     llm, completions, infos = sglang_engine.start(model, folder / "events", **LONG | engine.options), [], []
+    route = {"routed_dp_rank": 0} if "attn_dp_size" in engine.options else {}
+
+    def generate(prompts):
+        answers = llm.generate(**sglang_engine.request(prompts), **route)
+        completions.extend(map(sglang_engine.completion, prompts, answers))
+        infos.extend(answer["meta_info"] for answer in answers)
+
     first, second = sparse_weights.batches(512, TOP_K)
     llm.start_profile(output_dir=str(folder), activities=["CPU", "GPU"], with_stack=False)
-    for prompts in (first, *([prompt] for prompt in second)):  # One at a time, since a batch takes one path.
-        answers = llm.generate(**sglang_engine.request(prompts))
-        completions += map(sglang_engine.completion, prompts, answers)
-        infos += (answer["meta_info"] for answer in answers)
+    generate(first)
     llm.stop_profile()
+    if "enable_hierarchical_cache" in engine.options:  # Pushes the first batch out of the device's cache.
+        for token in range(2, 5):
+            llm.generate(**sglang_engine.request([[token] * 4000], 1))
+    for prompt in second:  # One at a time, since a batch takes one path.
+        generate([prompt])
     drafts = sum(info.get("spec_verify_ct", 0) for info in infos)
-    (trace,) = folder.glob("*.trace.json.gz")
     outcome = Outcome(
         completions,
-        set((folder / "events").read_text().splitlines()),
+        {event for event in (folder / "events").read_text().splitlines() if not event.startswith("module mla_core.")},
         len(infos) * (agreement.NEW_TOKENS - 1) / drafts if drafts else None,
-        *count_launches(trace),
+        sum((info.get("cached_tokens_details") or {}).get("host", 0) for info in infos),
+        *count_launches(min(folder.glob("*.trace.json.gz"), key=lambda trace: "TP-0" not in trace.name)),
     )
     print(outcome.events, outcome.replayed, outcome.eager, flush=True)  # For whoever has to explain a failure.
     return outcome

@@ -28,7 +28,7 @@ def unsupported(name, value=True, **others):
     return {}, {name: value, **others}, f"--{name.replace('_', '-')} is not supported, since "
 
 
-SPARSE = model("DeepseekV32ForCausalLM", **INDEXER)
+SPARSE, V4 = model("DeepseekV32ForCausalLM", **INDEXER), model("DeepseekV4ForCausalLM", **COMPRESSED)
 ARGUMENTS = {
     "unknown layout": ({"MLA_CACHE_LAYOUT": "tiled"}, {}, "MLA_CACHE_LAYOUT is 'tiled'; it must be one of plain, "),
     "page size in words": ({"MLA_PAGE_SIZE": "big"}, {}, "MLA_PAGE_SIZE is 'big'; it must be a whole number"),
@@ -45,7 +45,7 @@ ARGUMENTS = {
     "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
     "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
     "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: drop --attention-backend"),
-    "DeepSeek-V4.1": ({}, model("DeepseekV4ForCausalLM", **COMPRESSED | {"compress_ratios": [2, 1]}), "DeepSeek-V4.1"),
+    "DeepSeek-V4, deterministic": unsupported("enable_deterministic_inference", **V4),
     "sparse, pooled keys": ({}, model("GlmMoeDsaForCausalLM", **INDEXER, index_kpool=4), "pools its keys"),
     "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "--dsa-prefill-backend tilelang "),
     "sparse, another prefill": ({}, SPARSE | {"prefill_attention_backend": "dsa"}, "drop --prefill-attention-backend"),

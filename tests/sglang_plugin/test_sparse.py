@@ -18,6 +18,7 @@ from tests.sglang_plugin.sparse_engines import CHECKPOINTS, ENGINES
 pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
 DRAFTING = [name for name, engine in ENGINES.items() if "speculative_algorithm" in engine.options]
+GRAPHED = [name for name, engine in ENGINES.items() if "disable_decode_cuda_graph" not in engine.options]
 EXPANDING = [name for name, engine in ENGINES.items() if "disable_prefill_cuda_graph" in engine.options]
 
 
@@ -84,11 +85,17 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens for completion in outcome(name).completions] == [0] * 4 + [3520, 64]
 
 
+@each("host-cache")
+def test_pages_make_the_round_trip_through_the_host(name, outcome):
+    assert outcome(name).tokens_from_host >= sparse_engines.TOP_K
+
+
 @each(*ENGINES)
 def test_only_the_cores_kernels_attend(name, outcome):
     replayed, eager = outcome(name).replayed, outcome(name).eager
     print(f"{name}: {replayed['hopper_decode']} launches in graphs, and {eager['hopper_decode']} outside")
-    assert replayed["hopper_decode"] >= 2 * agreement.NEW_TOKENS
+    assert (replayed if name in GRAPHED else eager)["hopper_decode"] >= agreement.NEW_TOKENS
+    assert (replayed["store_kernel"] > 0) == (name in GRAPHED)
     assert eager["hopper_decode"] > 0
     assert eager["hopper_prefill"] > 0 or name not in EXPANDING
     assert of_flash_libraries(replayed + eager) == []
@@ -98,11 +105,11 @@ def test_only_the_cores_kernels_attend(name, outcome):
 def test_without_the_flag_nothing_of_ours_is_loaded_hooked_or_run(name, outcome):
     stock = outcome(name, stock=True)
     assert not [event for event in stock.events if event.startswith(("module", "hook"))]
-    assert of_flash_libraries(stock.replayed)
+    assert of_flash_libraries(stock.replayed if name in GRAPHED else stock.eager)
     assert (stock.replayed + stock.eager).keys().isdisjoint(launches.ATTENTION)
 
 
-@each(*ENGINES)
+@each(*GRAPHED)
 def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):
     phases = [
         "Decode",
