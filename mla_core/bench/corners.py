@@ -9,7 +9,7 @@ import torch
 import mla_core as mla
 from mla_core.bench import decode, prefill
 from mla_core.bench.cells import Cell, Contestant, Options
-from mla_core.bench.decoders import fa3_peers, hopper_peers, ours
+from mla_core.bench.decoders import fa3_peers, ours
 from mla_core.bench.workloads import SCALE, Batch, Case, parse_shape, parse_traffic
 
 PADDED_TOKENS = 512
@@ -43,13 +43,13 @@ def _padded(case: Case, options: Options) -> list[Contestant]:
     def launch(layer: int) -> torch.Tensor:
         return mla.decode(q, batch.cache(layer), step, scale=SCALE)[:live]
 
-    return [*hopper_peers(batch, options.peers), ours(batch)._replace(launch=launch)]
+    return [*decode.all_peers(batch, options), ours(batch)._replace(launch=launch)]
 
 
 def _shared_keys(case: Case, options: Options) -> list[Contestant]:
     """With `share_prefixes`, as in an engine."""
     batch = Batch(replace(case, traffic=case.traffic.on_one_prefix()), options.device, options.pool_tokens)
-    return [*hopper_peers(batch, options.peers), ours(batch, share_prefixes=True)]
+    return [*decode.all_peers(batch, options), ours(batch, share_prefixes=True)]
 
 
 def _few_queries(case: Case, options: Options) -> list[Contestant]:

@@ -9,6 +9,7 @@ import torch
 
 import mla_core as mla
 from mla_core.absorbed.plan import Step
+from mla_core.bench import flashinfer_peers
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import fa3, hopper_peers, ours, ours_under, planner, portable_kernels, triton_mla
 from mla_core.bench.floor import read_floor
@@ -31,11 +32,16 @@ SMALL_SHARED_BYTES = 99 * 1024  # SM86, SM89 and SM120.
 _SHAPES, _TRAFFIC = " ".join(map(str, GRID_SHAPES)), " ".join(GRID_TRAFFIC)
 
 
+def all_peers(batch: Batch, options: Options) -> list[Contestant]:
+    """`batch` must be of a standard case."""
+    return [*hopper_peers(batch, options.peers), *flashinfer_peers.dense(batch, options.peers)]
+
+
 def grid(options: Options, shapes: str = _SHAPES, traffic: str = _TRAFFIC, dtypes: str = "bf16 fp8") -> Iterator[Cell]:
     def prepare(case: Case) -> list[Contestant]:
         batch = _batch(case, options)
         standard = batch if case == case.standard else _batch(case.standard, options)
-        return [read_floor(standard), *hopper_peers(standard, options.peers), ours(batch)]
+        return [read_floor(standard), *all_peers(standard, options), ours(batch)]
 
     for case in cases(options, shapes, traffic, dtypes, options.layouts or ["plain"], options.page_sizes or [64]):
         yield cell(case, prepare)
@@ -128,6 +134,8 @@ def build(options: Options) -> Iterator[Cell]:
 
 
 def step(options: Options) -> Iterator[Cell]:
+    """Without FlashInfer, whose planning a graph cannot hold."""
+
     def with_planning(contestant: Contestant) -> Contestant:
         return contestant._replace(launch=lambda layer: contestant.launch(layer, layer == 0), layers=MODEL_LAYERS)
 

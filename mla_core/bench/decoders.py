@@ -21,7 +21,7 @@ from mla_core.bench.workloads import SCALE, Batch
 from mla_core.runtime import devices
 
 PEER_BOUND = 0.01
-FLASHMLA_FP8_BOUND = 0.05  # It rounds probabilities to FP8.
+FP8_PEER_BOUND = 0.05  # For a kernel that rounds probabilities to FP8.
 FA3_GRAPH_SPLITS = 32  # What vLLM passes under CUDA graphs; 0 leaves the choice to the kernel.
 
 
@@ -114,7 +114,7 @@ def flashmla_fp8(batch: Batch, ops: Any) -> Contestant:
         )[0]
 
     launch(0)
-    return _peer("flashmla", batch, launch)._replace(bound=FLASHMLA_FP8_BOUND)
+    return _peer("flashmla", batch, launch)._replace(bound=FP8_PEER_BOUND)
 
 
 def fa3(batch: Batch, ops: Any, name: str, splits: int) -> Contestant:

@@ -40,13 +40,9 @@ class Peers:
         if path is not None and not any(self.find(library.file) for library in LIBRARIES.values()):
             files = ", ".join(library.file for library in LIBRARIES.values())
             raise ValueError(f"peers is {path}, which holds none of vLLM's libraries; it must hold one of {files}")
-
-    @property
-    def version(self) -> str | None:
-        """Of the vLLM that built them, where it says."""
         file = self.find("_version.py")
         match = file and re.search(r"^__version__ = .*?['\"](.+?)['\"]", file.read_text(), re.MULTILINE)
-        return match[1] if match else None
+        self.versions = {"vllm": match[1]} if match else {}  # A peer of another package adds its own when it runs.
 
     def ops(self, name: str) -> Any | None:
         """A library's namespace under `torch.ops`, or None, with a note, if it cannot run here."""

@@ -36,11 +36,11 @@ def run(
     cells: Sequence[tuple[str, Cell]], options: Options, save: Callable[[Results], object] = lambda _: None
 ) -> Results:
     """Measures each (suite, cell). `save` sees the results after each, so that a run cut short keeps what it had."""
-    peers = {"vllm": version} if (version := options.peers.version) else {}
     device = devices.describe(options.device)._asdict()
-    results = Results(device, versions() | peers, datetime.date.today().isoformat(), notes=options.peers.notes)
+    results = Results(device, versions(), datetime.date.today().isoformat(), notes=options.peers.notes)
     for suite, cell in track(cells, "Checking and timing", console=Console(stderr=True)):
         results.rows.append(measure(cell, options.device, suite))
+        results.versions |= options.peers.versions
         results.complete = len(results.rows) == len(cells)
         save(results)
     return results

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mla_core.bench import decode
 from mla_core.bench.cells import Cell, Contestant, Options
-from mla_core.bench.decoders import hopper_peers, ours
+from mla_core.bench.decoders import ours
 from mla_core.bench.workloads import GRID_TRAFFIC, SHARED_TRAFFIC, Batch, Case
 
 
@@ -13,7 +13,7 @@ def gain(options: Options) -> Iterator[Cell]:
     def prepare(case: Case) -> list[Contestant]:
         batch = Batch(case, options.device, options.pool_tokens)
         standard = batch if case == case.standard else Batch(case.standard, options.device, options.pool_tokens)
-        return [*hopper_peers(standard, options.peers), ours(batch, share_prefixes=True)]
+        return [*decode.all_peers(standard, options), ours(batch, share_prefixes=True)]
 
     for case in decode.cases(options, "8x1 16x1 16x2", " ".join(SHARED_TRAFFIC), "bf16 fp8"):
         yield decode.cell(case, prepare)._replace(bytes=0, flops=0)  # The rates would count shared keys again.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import mla_core as mla
+from mla_core.bench import flashinfer_peers
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND, bind
 from mla_core.bench.peers import Peers
@@ -152,7 +153,8 @@ def flops(case: Case, top_k: int) -> int:
 def _cell(case: Case, options: Options) -> Cell:
     def prepare() -> list[Contestant]:
         batch = SparseBatch(case, options.device, options.pool_tokens)
-        return [*fa3_peers(batch, options.peers), *flashmla_peers(batch, options.peers), ours(batch)]
+        flashinfer = flashinfer_peers.sparse(batch, batch.indices, batch.layers, options.peers)
+        return [*fa3_peers(batch, options.peers), *flashmla_peers(batch, options.peers), *flashinfer, ours(batch)]
 
     table = f"{stored_as(case.spec)} cache, {by_heads(case.shape)}"
     return Cell(table, {"shape": str(case.shape), "traffic": case.traffic.name}, prepare, flops=flops(case, TOP_K))

@@ -8,8 +8,10 @@ _CASE = (*_WORK, "dtypes")
 _PAGES = (*_CASE, "layouts", "page_sizes")
 
 SUITES = {
-    "decode": Suite("the main grid, against FlashMLA and FlashAttention-3", decode.grid, (*_PAGES, "query_dtype")),
-    "fp8-batch": Suite("FP8, 64 requests of 1k, 8k and 32k, against FlashMLA", decode.fp8_batch, _WORK),
+    "decode": Suite(
+        "the main grid, against FlashMLA, FlashAttention-3 and FlashInfer", decode.grid, (*_PAGES, "query_dtype")
+    ),
+    "fp8-batch": Suite("FP8, 64 requests of 1k, 8k and 32k, against the same", decode.fp8_batch, _WORK),
     "layouts": Suite("other layouts and page sizes, against plain pages of 64", decode.layouts, _PAGES),
     "bf16-query": Suite("a bf16 query over an FP8 cache, against an FP8 query", decode.wide_query, _WORK),
     "invariant": Suite("batch_invariant=True, against the default and one-split FA3", decode.invariant, _CASE),
@@ -19,7 +21,7 @@ SUITES = {
     "sharing-cost": Suite("share_prefixes=True, against False", sharing.cost, (*_CASE, "query_dtype")),
     "sharing-build": Suite("the device time of build with share_prefixes=True, against False", sharing.build, _WORK),
     "tree": Suite("a random tree of new tokens, against a chain", decode.tree, _CASE),
-    "sparse": Suite("sparse_attention over the top 2048, against FlashAttention-3 and FlashMLA", sparse.cells, _CASE),
+    "sparse": Suite("sparse_attention over the top 2048, against the peers of decode", sparse.cells, _CASE),
     "v4": Suite("DeepSeek-V4's two caches and sinks, against FlashMLA", deepseek_v4.cells, ("shapes",)),
     "indexer": Suite("score_keys and select_keys, against DeepGEMM and vLLM's top-k", indexer.cells, _WORK),
     "portable": Suite("the portable kernels, against vLLM's TRITON_MLA", decode.portable, _CASE),

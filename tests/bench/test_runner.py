@@ -77,7 +77,7 @@ def broken_peers(request, tmp_path):
 
 def test_a_peer_that_cannot_run_is_left_out_with_its_reason(broken_peers, monkeypatch):
     peers = Peers(CPU, broken_peers)
-    assert peers.version == "0.35.0"
+    assert peers.versions == {"vllm": "0.35.0"}
     assert peers.ops("flashmla-fp8") is None
     monkeypatch.setattr(devices, "describe", lambda _: devices.Device("H100", "sm90", 132, 227 * 1024))
     assert peers.ops("fa3") is peers.ops("fa3") is peers.ops("flashmla") is None
