@@ -4,30 +4,19 @@ The verdicts are the plugins' own. Each has an entry point in the group `mla_cor
 `advise(model, arch, layout, fp8, drafts)` returns the fields of an `Advice`.
 """
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.metadata import entry_points
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from mla_core import settings
 from mla_core.absorbed.choice import Choice, choose_on, sharing_pays
+from mla_core.checkpoint import Model
 from mla_core.formats.index_keys import KEY_BYTES
 from mla_core.formats.spec import CacheSpec
-from mla_core.layer.section import Section
 from mla_core.runtime import checks
 from mla_core.runtime.devices import Device
-
-NESTS = ("text_config", "language_config", "llm_config")  # Where a model with images keeps its language model.
-
-
-class Model(NamedTuple):
-    architecture: str
-    attention: str  # "mla", "sparse", "compressed" or "other"
-    dtype: str  # That of its activations on a GPU.
-    config: Mapping[str, Any]  # The language model's.
 
 
 class Advice(NamedTuple):
@@ -56,36 +45,12 @@ class Verdict(NamedTuple):
     serving: Serving | None  # None if there are refusals.
 
 
-def read_model(path: Path) -> Model:
-    """From a checkpoint's folder, or its `config.json`."""
-    file = path / "config.json" if path.is_dir() else path
-    try:
-        whole = Section("config", json.loads(file.read_bytes()))
-    except ValueError as error:
-        raise ValueError(f"{file} is not JSON: {error}") from error
-    text = whole.section(nest) if (nest := whole.spelling(*NESTS)) in whole else whole
-    if not (names := whole.entries("architectures") or text.entries("architectures")):
-        raise ValueError(f"{file} has no 'architectures', by which the engines choose a model's class")
-    if "compress_ratios" in text or any("compressed" in str(kind) for kind in text.entries("layer_types")):
-        attention = "compressed"
-        text.size("num_attention_heads")
-    elif "kv_lora_rank" not in text:
-        attention = "other"
-    else:
-        attention = "sparse" if "index_topk" in text or "dsa_config" in text else "mla"
-        text.size("kv_lora_rank"), text.size("qk_rope_head_dim", least=0), text.size("num_attention_heads")
-        if "index_topk" in text:
-            text.size("index_topk")
-    dtypes = [section.values[key] for section in (text, whole) for key in ("dtype", "torch_dtype") if key in section]
-    is_half = bool(dtypes) and str(dtypes[0]).strip().lower().removeprefix("torch.") in ("float16", "half")
-    return Model(str(names[0]).strip(), attention, "float16" if is_half else "bfloat16", text.values)
-
-
 def verdicts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, drafts: int) -> list[Verdict]:
     """One for each engine. `dtype` is the cache's; a 16-bit one is the model's too."""
     checks.integer("--tp", ranks, 1)
     checks.integer("--drafts", drafts, 0)
-    model, fp8, layout = _in_dtype(model, dtype), dtype == checks.FP8, settings.cache_layout()
+    fp8 = model.asks_for_fp8 if dtype is None else dtype == checks.FP8
+    model, layout = _in_dtype(model, dtype), settings.cache_layout()
     heads = model.config.get("num_attention_heads")
     if model.attention != "other" and heads % ranks:  # type: ignore[operator]
         raise ValueError(f"--tp is {ranks}; it must divide the model's {heads} heads")
@@ -103,6 +68,12 @@ def verdicts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, d
 def facts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, drafts: int) -> Iterator[tuple[str, str]]:
     """The verdicts, as lines for people."""
     yield "model", f"{model.architecture} in {_in_dtype(model, dtype).dtype}"
+    if model.asks_for_fp8 and dtype is None:
+        yield "  note", "its quantisation asks for an FP8 cache, so that is assumed"
+    elif model.asks_for_fp8 and dtype != checks.FP8:
+        yield "  warning", "its quantisation asks for an FP8 cache: name the 16-bit type with --kv-cache-dtype"
+    if drafts and model.config.get("num_nextn_predict_layers") == 0:
+        yield "  warning", "its num_nextn_predict_layers is 0, so the drafts need a drafter from another checkpoint"
     for engine, advice, serving in verdicts(model, gpu, ranks, dtype, drafts):
         if serving is None:
             yield engine, f"refuses it: {'; '.join(advice.refusals)}"

@@ -12,13 +12,17 @@ import mla_core as mla
 from mla_core.absorbed.sparse import Lists
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND
+from mla_core.bench.peers import Peers
 from mla_core.bench.sparse import PEER_HEADS, SHAPES, TIMED_TOKENS, by_heads
-from mla_core.bench.workloads import MAX_LAYERS, Shape, worst_error
+from mla_core.bench.workloads import MAX_LAYERS, POOL_TOKENS, Shape, worst_error
 from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 
 WIDTH, WINDOW, WINDOW_PAGE, BLOCK = 512, 128, 64, 256  # vLLM's page of a compressed cache covers a block of tokens.
 SCALE = WIDTH**-0.5
+POOL_ENTRIES = 2 * POOL_TOKENS  # As many bytes as the other suites take.
+UNINDEXED_RATIO = 128  # A layer with this one has no indexer, and attends to every entry.
+LIST_MULTIPLE = 128  # The engines pad a list to it.
 
 
 class Layer(NamedTuple):
@@ -27,6 +31,14 @@ class Layer(NamedTuple):
     ratio: int
     top_k: int
     context: int
+
+    def __str__(self) -> str:
+        return f"{'all' if self.ratio == UNINDEXED_RATIO else f'top {self.top_k}'} at ratio {self.ratio}"
+
+
+def layer_of(ratio: int, index_topk: int, context: int) -> Layer:
+    every = -(-(context // ratio) // LIST_MULTIPLE) * LIST_MULTIPLE
+    return Layer(ratio, every if ratio == UNINDEXED_RATIO else index_topk, context)
 
 
 LAYERS = {"top 512 at ratio 4, 32k": Layer(4, 512, 1 << 15), "all at ratio 128, 128k": Layer(128, 1024, 1 << 17)}
@@ -37,20 +49,21 @@ class Batch:
 
     def __init__(self, layer: Layer, shape: Shape, requests: int, device: torch.device) -> None:
         self.shape, tokens = shape, requests * shape.query_len
-        self.layers = max(1, min(MAX_LAYERS, TIMED_TOKENS // tokens))
+        entries = layer.context // layer.ratio
+        self.layers = max(1, min(MAX_LAYERS, TIMED_TOKENS // tokens, POOL_ENTRIES // (requests * entries)))
         self._random = torch.Generator(device).manual_seed(1)
         self.q = torch.randn(tokens, shape.heads, WIDTH, generator=self._random, device=device).bfloat16()
         self.sinks = torch.randn(shape.heads, generator=self._random, device=device)
 
         new = torch.arange(shape.query_len, device=device).repeat(requests)[:, None]
-        entry = torch.arange(layer.context // layer.ratio, device=device)
+        entry = torch.arange(entries, device=device)
         seen = entry < (layer.context - shape.query_len + new + 1) // layer.ratio
         ranks = (1 + torch.rand(seen.shape, generator=self._random, device=device)) * seen
-        picks = ranks.topk(layer.top_k).indices.sort().values
-        picks = picks.where(seen.gather(1, picks), -1)
+        picks = ranks.topk(min(layer.top_k, entries)).indices.sort().values
+        picks = F.pad(picks.where(seen.gather(1, picks), -1), (0, layer.top_k - picks.shape[1]), value=-1)
         recent = new + torch.arange(WINDOW, device=device)
         self.windows = self._lists(recent, WINDOW + shape.query_len, WINDOW_PAGE, requests)
-        self.compressed = self._lists(picks, len(entry), BLOCK // layer.ratio, requests)
+        self.compressed = self._lists(picks, entries, BLOCK // layer.ratio, requests)
 
     def _lists(self, positions: torch.Tensor, keys: int, page_size: int, requests: int) -> list[Lists]:
         """For each layer, in a cache that holds `keys` for each request. Positions of -1 come last."""
@@ -131,12 +144,16 @@ def flashmla(batch: Batch, ops: Any) -> Contestant:
     return Contestant("flashmla", "peer", launch, batch.layers, batch.error, PEER_BOUND)
 
 
+def flashmla_peers(batch: Batch, peers: Peers) -> list[Contestant]:
+    if batch.shape.heads > 2 * PEER_HEADS:
+        peers.leave_out("FlashMLA in some cells", "its sparse kernels take no more than 128 heads")
+        return []
+    return [flashmla(batch, ops)] if (ops := peers.ops("flashmla")) else []
+
+
 def _prepare(layer: Layer, shape: Shape, requests: int, options: Options) -> list[Contestant]:
     batch = Batch(layer, shape, requests, options.device)
-    if shape.heads > 2 * PEER_HEADS:
-        options.peers.leave_out("FlashMLA in some cells", "its sparse kernels take no more than 128 heads")
-        return [ours(batch)]
-    return [*([flashmla(batch, ops)] if (ops := options.peers.ops("flashmla")) else []), ours(batch)]
+    return [*flashmla_peers(batch, options.peers), ours(batch)]
 
 
 def _filled(page_size: int, pages: int, device: torch.device) -> mla.KVCache:

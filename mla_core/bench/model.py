@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mla_core.bench import decoders, sparse
+from mla_core.bench import decoders, deepseek_v4, sparse
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import DTYPE_NAMES, Batch, Case, stored_as
@@ -19,6 +19,7 @@ from mla_core.runtime.devices import Device
 SUITE = "model"
 USUAL_WIDTHS = (512, 64)
 FA3_WIDTHS = (USUAL_WIDTHS, (256, 64))
+VLLMS_BUILD = "Timed in vLLM's build."
 MIXED_BELOW_HEADS = 32  # With fewer, vLLM gives FlashMLA's sparse decode all tokens as one request.
 
 
@@ -30,6 +31,7 @@ class Race(NamedTuple):
     case: Case
     share_prefixes: bool
     top_k: int | None  # None for dense attention.
+    layer: deepseek_v4.Layer | None = None  # Of a model with compressed caches.
 
 
 class Default(NamedTuple):
@@ -48,9 +50,11 @@ def cell(race: Race, gpu: Device, options: Options) -> Cell:
     table = f"{race.title}, {stored_as(spec)} cache"
     table += f", {spec.layout}/{spec.page_size}" * (spec != case.standard.spec)
     table += f", {DTYPE_NAMES[case.query_dtype]} query" * spec.is_fp8
+    labels, prepare = {"shape": str(case.shape), "traffic": case.traffic.name}, partial(_prepare, race, gpu, options)
+    if race.layer:
+        return Cell(table, labels | {"compressed entries": str(race.layer)}, prepare)
     table += f", top {race.top_k}" if race.top_k else f", sharing {'on' if race.share_prefixes else 'off'}"
-    labels = {"shape": str(case.shape), "traffic": case.traffic.name}
-    plain = Cell(table, labels, partial(_prepare, race, gpu, options))
+    plain = Cell(table, labels, prepare)
     if race.top_k:
         return plain._replace(flops=sparse.flops(case, race.top_k))
     # The rates would count shared keys again.
@@ -58,11 +62,20 @@ def cell(race: Race, gpu: Device, options: Options) -> Cell:
 
 
 def default(engine: str, race: Race, gpu: Device) -> Default:
+    if race.layer:
+        return _compressed(race.layer)
     if engine == "vLLM":
         return _vllm_sparse(race.case, gpu) if race.top_k else _vllm_dense(race.case, gpu)
-    if engine == "SGLang" and not race.top_k:
-        return _sglang_dense(race.case, gpu)
+    if engine == "SGLang":
+        return _sglang_sparse(race.case) if race.top_k else _sglang_dense(race.case, gpu)
     return Default("backend")
+
+
+def _compressed(layer: deepseek_v4.Layer) -> Default:
+    """The plugins take these models only on Hopper. V4.1's ratios are 1 and 2."""
+    if layer.ratio <= 2:
+        return Default("layer for DeepSeek-V4.1")
+    return Default("layer for DeepSeek-V4", "flashmla", deepseek_v4.flashmla_peers, remark=VLLMS_BUILD)
 
 
 def _vllm_dense(case: Case, gpu: Device) -> Default:
@@ -98,6 +111,13 @@ def _sglang_dense(case: Case, gpu: Device) -> Default:
     return _only(FA3_WIDTHS, case, fa3)
 
 
+def _sglang_sparse(case: Case) -> Default:
+    """The plugin takes sparse models only on Hopper, and at the usual widths."""
+    if case.spec.is_fp8:
+        return Default("flashmla_kv", "flashmla", sparse.flashmla_peers, remark=VLLMS_BUILD)
+    return Default("fa3", "fa3", sparse.fa3_peers, remark=VLLMS_BUILD)
+
+
 def _only(widths: Sequence[tuple[int, int]], case: Case, chosen: Default) -> Default:
     if (case.spec.latent_dim, case.spec.rope_dim) in widths:
         return chosen
@@ -107,6 +127,9 @@ def _only(widths: Sequence[tuple[int, int]], case: Case, chosen: Default) -> Def
 
 
 def _prepare(race: Race, gpu: Device, options: Options) -> list[Contestant]:
+    if race.layer:
+        both = deepseek_v4.Batch(race.layer, race.case.shape, len(race.case.traffic.lengths), options.device)
+        return [*_peers(race, gpu, options.peers, lambda _: both), deepseek_v4.ours(both)]
     batches: dict[Case, Any] = {}
 
     def batch(case: Case) -> Any:
@@ -120,7 +143,7 @@ def _prepare(race: Race, gpu: Device, options: Options) -> list[Contestant]:
     return [*_peers(race, gpu, options.peers, batch), ours]
 
 
-def _peers(race: Race, gpu: Device, peers: Peers, batch: Callable[[Case], Batch]) -> Iterator[Contestant]:
+def _peers(race: Race, gpu: Device, peers: Peers, batch: Callable[[Case], Any]) -> Iterator[Contestant]:
     for engine in race.engines:
         chosen, case = default(engine, race, gpu), race.case.standard
         title = f"{engine}'s default {chosen.backend}"

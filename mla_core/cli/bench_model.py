@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from mla_core import advice
+from mla_core import advice, checkpoint
+from mla_core.bench import deepseek_v4, workloads
 from mla_core.bench import model as races
-from mla_core.bench import workloads
 from mla_core.bench.cells import Cell, Options
 from mla_core.cli.values import one, user_path
 from mla_core.runtime import checks, devices
@@ -56,11 +56,10 @@ def cells(given: argparse.Namespace, options: Options) -> Iterator[tuple[str, Ce
     checks.integer("--drafts", args.drafts, 0, workloads.MAX_QUERY_LEN - 1)
     if args.context <= args.drafts:
         raise ValueError(f"--context is {args.context}; it must hold the step's {1 + args.drafts} new tokens")
-    model = advice.read_model(args.model)
+    model = checkpoint.read_model(args.model)
     if model.attention == "other":
         raise ValueError(f"{model.architecture} is no MLA model: its config has no 'kv_lora_rank'")
-    if model.attention == "compressed":
-        raise ValueError(f"{model.architecture} attends over two caches, which `mla-core bench v4` times")
+    layers = _compressed_layers(model, args) if model.attention == "compressed" else [None]
     # Without a GPU nothing will run, but faults in the input are still named first.
     gpu = GPUS["sm90"] if options.device.type == "cpu" else devices.describe(options.device)
     for dtype in args.dtypes or [None]:
@@ -70,11 +69,22 @@ def cells(given: argparse.Namespace, options: Options) -> Iterator[tuple[str, Ce
             shape = workloads.Shape(serving.heads, serving.query_len)
             case = workloads.Case(shape, traffic, serving.spec, serving.query_dtype)
             race = races.Race(f"{model.architecture}, tp {args.tp}", engines, case, serving.shares, serving.top_k)
-            yield races.SUITE, races.cell(race, gpu, options)
+            yield from ((races.SUITE, races.cell(race._replace(layer=layer), gpu, options)) for layer in layers)
+
+
+def _compressed_layers(model: checkpoint.Model, args: argparse.Namespace) -> list[deepseek_v4.Layer | None]:
+    """One of each kind that has a compressed cache."""
+    if args.shared:
+        raise ValueError(f"--shared has no effect on {model.architecture}, whose tokens each list their own keys")
+    checks.integer(f"--context, for {model.architecture},", args.context, deepseek_v4.WINDOW + args.drafts + 1)
+    ratios = sorted(set(model.config["compress_ratios"]) - {0})
+    if not ratios or any(deepseek_v4.BLOCK % ratio for ratio in ratios):
+        raise ValueError(f"the model's compress_ratios are {ratios}; they must be divisors of {deepseek_v4.BLOCK}")
+    return [deepseek_v4.layer_of(ratio, model.config.get("index_topk", 0), args.context) for ratio in ratios]
 
 
 def _servings(
-    model: advice.Model, gpu: devices.Device, dtype: torch.dtype | None, args: argparse.Namespace, options: Options
+    model: checkpoint.Model, gpu: devices.Device, dtype: torch.dtype | None, args: argparse.Namespace, options: Options
 ) -> dict[advice.Serving, list[str]]:
     """Each way in which the model would be served, with the engines whose plugins would do so."""
     verdicts = {verdict.engine.lower(): verdict for verdict in advice.verdicts(model, gpu, args.tp, dtype, args.drafts)}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import mla_core as mla
-from mla_core import advice, settings
+from mla_core import advice, checkpoint, settings
 from mla_core.absorbed.choice import choose_on
 from mla_core.bench import runner, workloads
 from mla_core.cli.facts import hardware, print_facts
@@ -76,7 +76,7 @@ def _info(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 
 
 def _model_info(args: argparse.Namespace) -> None:
-    model = advice.read_model(args.model)
+    model = checkpoint.read_model(args.model)
     if not (args.gpu or torch.cuda.is_available()):
         raise ValueError(f"torch {torch.__version__} finds no GPU; name one, as with --gpu h100")
     gpu = args.gpu or devices.describe(devices.resolve("cuda"))

@@ -13,9 +13,12 @@ V3 |= FP8_WEIGHTS | {"rope_scaling": {"type": "yarn", "factor": 40}}
 V32 = V3 | {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}
 K25 = {"architectures": ["KimiK25ForConditionalGeneration"], "text_config": V3 | {"num_attention_heads": 64}}
 V4 = {"architectures": ["DeepseekV4ForCausalLM"], "num_attention_heads": 64, "compress_ratios": [0, 4, 128]}
+V4 |= {"index_topk": 512}
 V41 = {"architectures": ["DeepseekV41ForCausalLM"], "text_config": V4 | {"compress_ratios": [0, 2, 1]}}
 GLM_FLASH = {"architectures": ["Glm5NextForConditionalGeneration"], "text_config": V32 | {"qk_rope_head_dim": 0}}
 K31 = {"architectures": ["KimiK31ForConditionalGeneration"], "text_config": V3 | {"dsa_config": {"index_topk": 2048}}}
+MISTRAL = {"dim": 7168, "n_heads": 128, "moe": {"num_shared_experts": 1}, "yarn": {"factor": 36}, **WIDTHS}
+VL2_TEXT = {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "num_attention_heads": 16}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 32}
 TAKES, MAY = "takes it", "may take it"
 
@@ -42,24 +45,30 @@ def verdict(text, engine):
         (V3, "", TAKES, TAKES),
         (K25, "--gpu rtx4090", TAKES, TAKES),
         (V3, "--gpu mi300x --dtype fp8", "float8_e4m3fnuz", "off NVIDIA GPUs"),
-        (V32, "--gpu h20", TAKES, "uses sparse attention"),
-        (V32, "--gpu A40", TAKES, "uses sparse attention"),
-        (V32 | {"dtype": " Float16"}, "--dtype fp8", "only to bfloat16", "uses sparse attention"),
+        (V32, "--gpu h20", TAKES, TAKES),
+        (V32, "--gpu A40", TAKES, "off Hopper"),
+        (V32 | {"dtype": " Float16"}, "--dtype fp8", "only to bfloat16", "use --dtype bfloat16"),
         (V3 | {"architectures": ["KimiLinearForCausalLM"]}, "--dtype fp8", "only on Blackwell", TAKES),
         (V3 | {"architectures": ["NextYearsForCausalLM"]}, "", MAY, MAY),
         (V3 | {"kv_lora_rank": 384}, "", "latent_dim is 384", "latent_dim is 384"),
-        (V4, "", TAKES, "compressed cache"),
-        (V4, "--gpu a100", "hyper-connections, indexer and output projection need DeepGEMM", "compressed cache"),
-        (V4, "--gpu mi300x", "only on Hopper, and this is gfx942", "compressed cache"),
-        (V4, "--dtype fp16", "take only bfloat16", "compressed cache"),
-        (V4 | {"architectures": ["NextYearsForCausalLM"]}, "", "may differ from DeepSeek-V4's", "compressed cache"),
-        (V41, "--gpu h200", TAKES, "compressed cache"),
-        (V41, "--gpu rtx4090", "indexer needs DeepGEMM", "compressed cache"),
-        (GLM_FLASH, "--dtype fp8", TAKES, "uses sparse attention"),
-        (GLM_FLASH, "--gpu A40", "pooled indexer needs DeepGEMM", "uses sparse attention"),
-        (K31, "", "an indexer and a cache writer of its own", "uses sparse attention"),
-        (V32 | {"architectures": ["HYV4ForCausalLM"]}, "", "which has sinks", "uses sparse attention"),
-        (V32 | {"architectures": ["MistralLarge4ForCausalLM"]}, "", "one another's cache", "uses sparse attention"),
+        (V4, "", TAKES, TAKES),
+        (V4, "--gpu a100", "hyper-connections, indexer and output projection need DeepGEMM", "off Hopper"),
+        (V4, "--gpu mi300x", "only on Hopper, and this is gfx942", "off Hopper"),
+        (V4, "--dtype fp16", "take only bfloat16", "take only bfloat16"),
+        (V4 | {"architectures": ["NextYearsForCausalLM"]}, "", "may differ from DeepSeek-V4's", "not DeepSeek-V4's"),
+        (V41, "--gpu h200", TAKES, "is DeepSeek-V4.1"),
+        (V41, "--gpu rtx4090", "indexer needs DeepGEMM", "is DeepSeek-V4.1"),
+        (GLM_FLASH, "--dtype fp8", TAKES, "of its own kind"),
+        (GLM_FLASH, "--gpu A40", "pooled indexer needs DeepGEMM", "of its own kind"),
+        (K31, "", "an indexer and a cache writer of its own", "of its own kind"),
+        (V32 | {"architectures": ["HYV4ForCausalLM"]}, "", "which has sinks", "of its own kind"),
+        (V32 | {"architectures": ["MistralLarge4ForCausalLM"]}, "", "one another's cache", "of its own kind"),
+        (MISTRAL, "", MAY, MAY),
+        (MISTRAL | {"dsa": {"index_topk": 2048}}, "", "one another's cache", "of its own kind"),
+        ({"language_config": VL2_TEXT}, "", TAKES, TAKES),
+        ({"language_config": VL2_TEXT | {"use_mla": False}}, "", "without MLA", "does not use MLA"),
+        (V3 | {"rope_scaling": None, "rope_parameters": {"rope_type": "yarn"}}, "", TAKES, TAKES),
+        (V3 | {"rope_scaling": {"mrope_section": [16, 8, 8]}}, "", TAKES, "time, height and width"),
         (LLAMA, "", "without MLA", "does not use MLA"),
     ],
 )
@@ -83,6 +92,41 @@ def test_deepseek_v4s_tokens_and_what_the_flag_displaces(info):
     assert '"method": "dspark"' in (text := info(V41, "--drafts", "4")) and "specialised for Hopper" in text
 
 
+def test_deepseek_v4_as_transformers_saves_it(info):
+    kinds = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+    assert info(V4 | {"compress_ratios": None, "layer_types": kinds}) == info(V4)
+
+
+def test_a_folder_in_mistrals_format(tmp_path, capsys):
+    (tmp_path / "params.json").write_text(json.dumps(MISTRAL))
+    assert cli.main(["info", str(tmp_path), "--gpu", "h100", "--tp", "8"]) == 0
+    assert "MistralLarge3ForCausalLM" in (text := capsys.readouterr().out) and "for 16 heads" in text
+
+
+@pytest.mark.parametrize(
+    ("block", "beside"),
+    [
+        ({"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}, None),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "float", "num_bits": 8}}, None),
+        (None, {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}),
+    ],
+)
+def test_a_quantisation_that_asks_for_an_fp8_cache_gets_one(block, beside, info, tmp_path):
+    if beside:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    config = V3 | {"quantization_config": block}
+    assert (text := info(config)).count("576 bytes a token") == text.count("--kv-cache-dtype fp8") == 2
+    assert "1152 bytes a token" in (text := info(config, "--dtype", "bf16")) and "name the 16-bit type" in text
+
+
+def test_drafts_need_a_draft_layer(info):
+    assert "a drafter from another checkpoint" in info(V3 | {"num_nextn_predict_layers": 0}, "--drafts", "1")
+
+
+def test_a_name_on_the_hub_is_no_folder(capsys):
+    assert cli.main(["info", "deepseek-ai/DeepSeek-V3"]) == 1 and "hf download" in capsys.readouterr().err
+
+
 def test_the_layout_counts(info, monkeypatch):
     monkeypatch.setenv("MLA_CACHE_LAYOUT", "segmented")
     assert verdict(info(V3), "vLLM") == TAKES and "unset MLA_CACHE_LAYOUT" in verdict(info(V32), "vLLM")
@@ -96,6 +140,9 @@ def test_the_layout_counts(info, monkeypatch):
         (WIDTHS, "", "has no 'architectures'"),
         (K25 | {"text_config": WIDTHS}, "", "config['text_config'] has no 'num_attention_heads'"),
         (V3 | {"kv_lora_rank": "512"}, "", "config['kv_lora_rank'] must be an integer"),
+        (V3 | {"rope_scaling": "yarn"}, "", "config['rope_scaling'] must be a Mapping"),
+        (V3 | {"quantization_config": "fp8"}, "", "config['quantization_config'] must be a Mapping"),
+        (V4 | {"compress_ratios": [0, "4"]}, "", "config['compress_ratios'] must be an integer"),
         (V3, "--tp 3", "must divide the model's 128 heads"),
         (V4, "--tp 3", "must divide the model's 64 heads"),
         (V3, "--shape 16x2", "--shape does not go with MODEL"),

@@ -7,13 +7,13 @@ import torch
 
 import mla_core as mla
 from mla_core import cli
-from mla_core.bench import decoders, model, report, results, runner, sparse, timer
+from mla_core.bench import decoders, deepseek_v4, model, report, results, runner, sparse, timer
 from mla_core.bench.cells import Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import Batch, Case, Shape, even_traffic, parse_count
 from mla_core.cli import bench_model
 from mla_core.testing.offline import GPUS
-from tests.bench.test_advice import K25, LLAMA, V3, V4, V32
+from tests.bench.test_advice import K25, LLAMA, V3, V4, V32, V41
 
 BF16, FP8, CPU = torch.bfloat16, torch.float8_e4m3fn, torch.device("cpu")
 SMALL = "--batch 2 --context 200 --shared 130"
@@ -67,9 +67,9 @@ def stand_ins(monkeypatch):
         (K25, "--tp 8 --dtype FP8 --drafts 1", "8x2", "query, sharing on", ["flashmla (vLLM)", "fa3-auto (SGLang)"]),
         (V3, "--tp 8 --dtype fp8 --drafts 1 --engine vllm", "16x2", "bf16 query, sharing off", ["flashmla (vLLM)"]),
         (V3 | {"kv_lora_rank": 256}, "--tp 8 --engine vllm", "16x1", "bf16 cache, sharing on", ["fa3 (vLLM)"]),
-        (V32 | {"index_topk": 128}, "--tp 8", "16x1", "bf16 cache, top 128", ["fa3 (vLLM)"]),
-        (V32, "--tp 8 --dtype fp8", "16x1", "fp8_ds_mla cache, bf16 query, top 2048", ["flashmla-mixed (vLLM)"]),
-        (V32 | {"index_topk": 128}, "--tp 4 --dtype fp8", "32x1", "top 128", ["flashmla (vLLM)"]),
+        (V32 | {"index_topk": 128}, "--tp 8", "16x1", "bf16 cache, top 128", ["fa3 (vLLM)", "fa3 (SGLang)"]),
+        (V32, "--tp 8 --dtype fp8", "16x1", "bf16 query, top 2048", ["flashmla-mixed (vLLM)", "flashmla (SGLang)"]),
+        (V32 | {"index_topk": 128}, "--tp 4 --dtype fp8 --engine vllm", "32x1", "top 128", ["flashmla (vLLM)"]),
     ],
 )
 def test_a_model_meets_its_engines_defaults(config, options, shape, table, peers, race, stand_ins):
@@ -104,8 +104,17 @@ def test_our_side_follows_the_settings_and_the_peers_do_not(race, stand_ins, mon
 def test_a_sparse_model_gets_lists_of_its_own_top_k(race, monkeypatch):
     widths, ours = [], sparse.ours
     monkeypatch.setattr(sparse, "ours", lambda batch: widths.append(batch.indices.shape[1]) or ours(batch))
-    assert "The SGLang plugin refuses the model" in race(V32 | {"index_topk": 128}, "--tp 8").notes[0]
-    assert widths == [128]
+    assert "The vLLM plugin refuses the model" in race(V32 | {"index_topk": 100}, "--tp 8").notes[0]
+    assert widths == [100]
+
+
+def test_deepseek_v4_gets_a_row_for_each_kind_of_layer(race, monkeypatch):
+    monkeypatch.setattr(Peers, "ops", lambda self, name: name)
+    monkeypatch.setattr(deepseek_v4, "flashmla", lambda batch, ops: deepseek_v4.ours(batch)._replace(name=ops))
+    rows = race(V4, "--tp 8 --shared 0 --drafts 1").rows
+    assert [row.labels["compressed entries"] for row in rows] == ["top 512 at ratio 4", "all at ratio 128"]
+    assert [timing.name for timing in rows[0].timings] == ["flashmla (vLLM)", "flashmla (SGLang)", "mla-core"]
+    assert "without vLLM's default layer for DeepSeek-V4.1" in race(V41, "--tp 8 --shared 0").notes[-1]
 
 
 def test_the_stored_report_says_who_was_left_out(race, tmp_path):
@@ -164,8 +173,10 @@ def test_counts_as_people_type_them():
         (V3, "sparse", "the suite sparse does not go with --model"),
         (V3, "--model missing", "missing"),
         (V3 | {"kv_lora_rank": 384}, "", "latent_dim is 384"),
-        (V32, "--engine sglang", "uses sparse attention"),
-        (V4, "", "`mla-core bench v4` times"),
+        (V41, "--engine sglang", "is DeepSeek-V4.1"),
+        (V4, "--shared 1k", "--shared has no effect"),
+        (V4, "--context 100", "--context, for DeepseekV4ForCausalLM"),
+        (V4 | {"compress_ratios": [0, 3]}, "", "must be divisors of 256"),
         (LLAMA, "", "LlamaForCausalLM is no MLA model"),
     ],
 )

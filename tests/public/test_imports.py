@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 CORE = ROOT / "mla_core"
 ENGINES = {"vllm", "sglang"}
 PLUGINS = sorted(path.parent for path in ROOT.glob("plugins/*/*/__init__.py"))
-TOOLS = {"advice", "bench", "cli", "testing", "__main__"}
+TOOLS = {"advice", "checkpoint", "bench", "cli", "testing", "__main__"}
 
 # Each part of the core imports only from the rows above its own. `__init__` is the public names.
 ORDER = [
@@ -39,6 +39,7 @@ ORDER = [
     {"warm_up"},
     {"__init__"},
     {"testing"},
+    {"checkpoint"},
     {"advice", "bench"},
     {"cli"},
     {"__main__"},
