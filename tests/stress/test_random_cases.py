@@ -3,7 +3,17 @@
 import pytest
 
 from mla_core.testing.features import FEATURES
-from mla_core.testing.trials import Draw, decode, out_of_range, prefill, sharing, sink, sparse, sparse_options
+from mla_core.testing.trials import (
+    Draw,
+    decode,
+    out_of_range,
+    prefill,
+    projections,
+    sharing,
+    sink,
+    sparse,
+    sparse_options,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -12,7 +22,7 @@ TRIALS = [
     pytest.param(trial, "portable", id=f"{feature}-{index}-portable", marks=pytest.mark.hopper)
     for feature, trials in FEATURES.items()
     for index, trial in enumerate(trials)
-    if trial.func in (decode, sharing, sparse, sparse_options, prefill, sink, out_of_range)
+    if trial.func in (decode, sharing, sparse, sparse_options, prefill, sink, out_of_range, projections)
 ]
 TRIALS += [
     pytest.param(trial, "auto", id=f"{feature}-{index}")

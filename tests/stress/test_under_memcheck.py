@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,14 +27,14 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the path"),
 ]
 
-SEEDS = 3
+SEEDS, PROCESSES = 3, 4
 ROOT, MODULE = Path(__file__).parents[2], "tests.stress.test_under_memcheck"
 SOURCES = "\n".join(path.read_text() for path in (ROOT / "mla_core" / "kernels").rglob("*.py"))
 # Only a kernel that the host launches gives `jit` options.
 KERNELS = set(re.findall(r"^@\w+\.jit\(.*?^def (\w+)", SOURCES, re.MULTILINE | re.DOTALL))
 
 
-def memcheck(*features, wgmma="yes"):
+def memcheck(features=(), wgmma="yes"):
     """Without torch's caching allocator, each tensor is an allocation whose ends the tool knows."""
     options = ["--padding", "1024", "--report-api-errors", "no", "--kernel-name", f"regex={'|'.join(KERNELS)}"]
     options += ["--check-warpgroup-mma", wgmma]
@@ -49,15 +50,19 @@ def test_a_read_just_past_the_pool_is_found():
 def test_every_kernel_is_clean(kernels):
     hopper = kernels == "auto" and torch.cuda.get_device_capability() == (9, 0)
     unused = {name for name in KERNELS if name.startswith("portable" if hopper else "hopper")}
-    features = FEATURES.keys() - {"graphs", "sinks"}  # A capture needs the caching allocator; sinks only take long.
+    # A capture needs the caching allocator, and "sinks" only adds long contexts: "sparse-options" has learned sinks.
+    features = sorted(FEATURES.keys() - {"graphs", "sinks"})
+    shares = [features[first::PROCESSES] for first in range(PROCESSES)]
     # The tool's check of wgmmas spoils some of the portable kernel's results: see docs/contributing.md.
     # So those come from a second run, with every other check.
-    with ThreadPoolExecutor() as threads:
-        runs = list(threads.map(lambda wgmma: memcheck(*features, wgmma=wgmma), ["yes"] if hopper else ["yes", "no"]))
-    for done in runs:
-        assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (done.stdout + done.stderr)[-6000:]
-        assert KERNELS - unused <= set(done.stdout.split())
-    assert "Wrong result" not in runs[-1].stdout
+    for wgmma in ["yes"] if hopper else ["yes", "no"]:
+        with ThreadPoolExecutor(PROCESSES) as threads:
+            runs = list(threads.map(partial(memcheck, wgmma=wgmma), shares))
+        for run in runs:
+            assert run.returncode == 0 and "ERROR SUMMARY: 0 errors" in run.stdout, (run.stdout + run.stderr)[-6000:]
+        printed = "\n".join(run.stdout for run in runs)
+        assert KERNELS - unused <= set(printed.split())
+    assert "Wrong result" not in printed
 
 
 def run_trials(features):
