@@ -55,6 +55,8 @@ FEATURES: dict[str, list[partial[None]]] = {
     "fp8-ds-mla": [
         partial(trials.decode, spec=PACKED, query_dtype=BF16),
         partial(trials.decode, spec=CacheSpec(24, dtype=FP8, format="fp8_ds_mla"), query_dtype=BF16),
+        partial(trials.decode, spec=PACKED, query_dtype=BF16, batch_invariant=True),
+        partial(trials.sharing, spec=PACKED, query_dtype=BF16),
     ],
     "formats": [
         *(partial(trials.cache, spec=spec) for spec in OTHER_TOKENS.values()),
@@ -78,6 +80,7 @@ FEATURES: dict[str, list[partial[None]]] = {
     "shard": [
         partial(trials.decode, spec=PLAIN, shard=(4, 1)),
         partial(trials.decode, spec=QUANTISED, shard=(3, 16), tree=True),
+        partial(trials.decode, spec=OTHER_TOKENS["352"], query_dtype=BF16, rows=16, shard=(3, 16), tree=True),
     ],
     "batch-invariant": [
         partial(trials.decode, spec=PLAIN, batch_invariant=True),
