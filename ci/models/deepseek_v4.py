@@ -48,11 +48,20 @@ CONFIG: dict[str, Any] = {
     "swiglu_limit": 10.0,
     "num_nextn_predict_layers": 1,
 }
+DSPARK: dict[str, Any] = {"dspark_markov_rank": NARROW, "dspark_block_size": 4, "dspark_noise_token_id": 7}
 
 
-def v4(path: Path, *, heads: int = 8, top_k: int = 512, mtp: bool = False, vocabulary: int = VOCABULARY) -> Path:
+def v4(
+    path: Path,
+    *,
+    heads: int = 8,
+    top_k: int = 512,
+    mtp: bool = False,
+    dspark: bool = False,
+    vocabulary: int = VOCABULARY,
+) -> Path:
     """One layer of each kind, for `pooled_keys.batches`. With `mtp`, drafts are mostly right if their attention is."""
-    ratios = [0, 4, 128]
+    ratios = [0, 4, 128] + [0] * dspark  # SGLang wants four layers under DSpark.
     config = _config(heads, ratios) | {"index_n_heads": 64, "index_topk": top_k, "vocab_size": vocabulary}
     weights = _ends(vocabulary) | _mixer("hc_head", STREAMS, 1)
     for number, ratio in enumerate(ratios):
@@ -71,17 +80,19 @@ def v4(path: Path, *, heads: int = 8, top_k: int = 512, mtp: bool = False, vocab
         draft |= {f"{name}.weight": weights["norm.weight"] for name in ("enorm", "hnorm", "norm")}
         draft |= {"e_proj.weight": torch.eye(HIDDEN), "h_proj.weight": torch.zeros(HIDDEN, HIDDEN)}
         weights |= _under("mtp.0", draft)
+    elif dspark:
+        config |= DSPARK | {"dspark_target_layer_ids": [2]}
+        weights |= _under("mtp.0", _dspark(heads, vocabulary, 1) | _mixer("hc_head", STREAMS, 1))
     return _save(path, config | {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}, weights)
 
 
-def v41(path: Path, *, heads: int = 8) -> Path:
+def v41(path: Path, *, heads: int = 8, dspark_reads: tuple[int, ...] = (3, 4)) -> Path:
     """Layers that own a cache and a list, that reuse both, and that search an earlier one's best blocks; and DSpark."""
     ratios, owners, selectors = [0, 2, 2, 1, 1], [1, 3], [1, 3, 4]
     text = _config(heads, ratios) | {"index_n_heads": 32, "index_topk": 512}
     text |= {"kv_source_layer_ids": owners, "index_source_layer_ids": selectors}
     text |= {"candidate_source_layer_id": 3, "candidate_topk_blocks": 256, "candidate_block_size": 8}
-    text |= {"dspark_target_layer_ids": [3, 4], "dspark_markov_rank": NARROW, "dspark_block_size": 4}
-    text |= {"dspark_noise_token_id": 7}
+    text |= DSPARK | {"dspark_target_layer_ids": dspark_reads}
     weights = _ends(VOCABULARY) | {f"image_{mark}": torch.zeros(HIDDEN) for mark in ("start", "newline", "end")}
     for number, ratio in enumerate(ratios):
         layer = _layer(heads)
@@ -94,10 +105,9 @@ def v41(path: Path, *, heads: int = 8) -> Path:
         if number in selectors:
             layer |= _under("attn.indexer", _indexer(32))
         weights |= _under(f"layers.{number}", layer)
-    draft = _layer(heads) | _matrices(main_proj=(HIDDEN, 2 * HIDDEN)) | _norms(HIDDEN, "main_norm", "norm")
-    draft |= _under("markov_head", _matrices(embed=(VOCABULARY, NARROW), head=(VOCABULARY, NARROW)))
     config = {"architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41", "text_config": text}
-    return _save(path, config | {"dtype": "bfloat16"}, weights | _under("mtp.0", draft))
+    weights |= _under("mtp.0", _dspark(heads, VOCABULARY, len(dspark_reads)))
+    return _save(path, config | {"dtype": "bfloat16"}, weights)
 
 
 def load_reference(model: Path, device: str) -> Any:
@@ -146,6 +156,12 @@ def _layer(heads: int, gain: float = 1) -> Weights:
             weight[:FACTS] = 0
     mixes = STREAMS * (STREAMS + 2)
     return layer | _mixer("hc_attn", mixes, 3) | _mixer("hc_ffn", mixes, 3)
+
+
+def _dspark(heads: int, vocabulary: int, reads: int) -> Weights:
+    """One layer, whose drafts are random. SGLang builds as many as it `reads` of the model's."""
+    draft = _layer(heads) | _matrices(main_proj=(HIDDEN, reads * HIDDEN)) | _norms(HIDDEN, "main_norm", "norm")
+    return draft | _under("markov_head", _matrices(embed=(vocabulary, NARROW), head=(vocabulary, NARROW)))
 
 
 def _v4_compressor(width: int, ratio: int) -> Weights:

@@ -45,6 +45,8 @@ ARGUMENTS = {
     "plan stream": ({"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}, MTP, "unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"),
     "full prefill graphs": ({}, {"cuda_graph_backend_prefill": "full"}, "use --cuda-graph-backend-prefill breakable"),
     "no MLA": ({}, model("LlamaForCausalLM"), "LlamaForCausalLM does not use MLA: drop --attention-backend"),
+    "DeepSeek-V4, another prefill": ({"SGLANG_DSV4_Q8KV8_PREFILL": "1"}, V4, "SGLANG_DSV4_Q8KV8_PREFILL chooses"),
+    "DeepSeek-V4, another format": ({"SGLANG_DSV4_KV_LAYOUT": "v41"}, V4, "SGLANG_DSV4_KV_LAYOUT asks for a format"),
     "DeepSeek-V4, deterministic": unsupported("enable_deterministic_inference", **V4),
     "sparse, pooled keys": ({}, model("GlmMoeDsaForCausalLM", **INDEXER, index_kpool=4), "pools its keys"),
     "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "--dsa-prefill-backend tilelang "),

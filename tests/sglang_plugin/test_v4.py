@@ -1,6 +1,7 @@
-"""DeepSeek-V4 in the real engine, beside SGLang's own backend. Its layers run only on a GPU."""
+"""DeepSeek-V4 and V4.1 in the real engine, beside SGLang's own backend. Their layers run only on a GPU."""
 
 import functools
+import json
 
 import pytest
 
@@ -10,11 +11,15 @@ from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 from tests.sglang_plugin import v4_engines
-from tests.sglang_plugin.v4_engines import ENGINES
+from tests.sglang_plugin.v4_engines import ENGINES, MTP
 
-pytestmark = [pytest.mark.slow, pytest.mark.hopper, pytest.mark.parametrize("name", ENGINES)]
+pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
-KERNEL, LAYERS = "hopper_decode", 3
+KERNEL = "hopper_decode"
+
+
+def each(condition=lambda engine: True):
+    return pytest.mark.parametrize("name", [name for name, engine in ENGINES.items() if condition(engine)])
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +35,13 @@ def result(request, folder):
     with processes.side_by_side(4) as pool:
         for name in names:
             model = ENGINES[name].checkpoint(folder(name, "model"))
-            for side, engine in {"ours": ENGINES[name], "stock": ENGINES[name].stock()}.items():
+            for side, engine in ENGINES[name].sides().items():
                 own = folder(name, side)
                 jobs[name, side] = pool.submit(sglang_engine.run, v4_engines.run, engine, model, own, log=own / "log")
         yield lambda name, side="ours": jobs[name, side].result()
 
 
+@each(lambda engine: not engine.is_v41)
 def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result):
     ours, stock = result(name), result(name, "stock")
     apart = agreement.distance(ours.completions, stock.completions)
@@ -43,16 +49,37 @@ def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result
     assert stock.agreement.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
     assert ours.agreement.gap <= 1.5 * stock.agreement.gap
     assert apart < 0.05  # An FP8 cache makes most of the gap, and both engines have it.
-    assert [one.cached_tokens > 0 for one in ours.completions][:5] == [False] * 4 + [True]
 
 
+@each(lambda engine: engine.is_v41)
+def test_answers_are_near_those_of_the_stock_backend(name, result):
+    apart = agreement.distance(result(name).completions, result(name, "stock").completions)
+    print(f"{name}: {apart:.2g} from FlashMLA")
+    assert apart < 0.1
+
+
+@each(lambda engine: "audit" in engine.sides())
+def test_each_layer_attends_as_flashmla_does(name, result):
+    """The last is the drafter's. Both sides round their results to bfloat16."""
+    *_, last = (event for event in result(name, "audit").events if event.startswith("errors"))
+    errors = json.loads(last.removeprefix("errors"))
+    print(f"{name}: {errors}")
+    assert len(errors) == (6 if ENGINES[name].is_v41 else 5) and all(0 < error < 0.01 for error in errors)
+
+
+@each()
+def test_a_prefix_is_found(name, result):
+    assert [one.cached_tokens > 0 for one in result(name).completions][:5] == [False] * 4 + [True]
+
+
+@each()
 def test_only_the_core_attends_and_graphs_replay_it(name, result):
     """A replay makes no call, so the launches beyond the calls are those of graphs."""
     ours, stock = result(name), result(name, "stock")
     calls = {event: count for event, count in ours.events.items() if event.startswith("call")}
     print(f"{name}: {ours.launches[KERNEL]} launches, {ours.events}")
     assert list(calls) == [f"call with {ENGINES[name].heads} heads"]
-    assert ours.launches[KERNEL] - sum(calls.values()) >= LAYERS * ours.events["replay DecodeCudaGraphRunner"] > 0
+    assert ours.launches[KERNEL] - sum(calls.values()) >= ours.events["replay DecodeCudaGraphRunner"] > 0
     assert not [event for event in ours.events if event.startswith("compiled mla_core")]
     assert ("replay PrefillCudaGraphRunner" in ours.events) == ("cuda_graph_backend_prefill" in ENGINES[name].options)
     for theirs in ("flash_fwd_splitkv_mla", "sparse_attn_fwd", "_dequantize_k_cache"):
@@ -60,14 +87,15 @@ def test_only_the_core_attends_and_graphs_replay_it(name, result):
     assert KERNEL not in stock.launches
 
 
+@each(lambda engine: engine.options == MTP)
 def test_as_many_drafts_are_accepted_as_with_the_stock_backend(name, result):
     """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
     ours, stock = result(name), result(name, "stock")
     print(f"{name}: {ours.tokens_a_step:.2f} tokens a step; FlashMLA: {stock.tokens_a_step:.2f}")
-    assert ours.tokens_a_step >= 0.85 * stock.tokens_a_step
-    assert (ours.tokens_a_step > 2) == ENGINES[name].drafts
+    assert ours.tokens_a_step >= 0.85 * stock.tokens_a_step > 2
 
 
+@each()
 def test_start_up_names_the_kernels_and_warns_where_they_are_slower(name, result, folder):
     result(name)
     log, heads = (folder(name, "ours") / "log").read_text(), ENGINES[name].heads

@@ -10,7 +10,7 @@ V41 = V4._replace(config={"compress_ratios": [0, 2, 1]})
 MTP = {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 1}
 
 REFUSED = {
-    "V4.1": ("is DeepSeek-V4.1", {}, V41),
+    "MTP for V4.1": ("EAGLE is not supported: use DSPARK", MTP, V41),
     "another model": ("not DeepSeek-V4's layers", {}, V4._replace(architecture="Ernie5_5ForCausalLM")),
     "float16": ("use --dtype bfloat16", {}, V4._replace(dtype="float16")),
     "a 16-bit cache": ("drop --kv-cache-dtype", {"kv_cache_dtype": "bf16"}, V4),
@@ -20,7 +20,7 @@ REFUSED = {
     "shards": ("--dcp-size is not supported", {"dcp_size": 2}, V4),
     "determinism": ("--enable-deterministic-inference is not", {"enable_deterministic_inference": True}, V4),
     "a tree": ("use --speculative-eagle-topk 1", MTP | {"speculative_eagle_topk": 2}, V4),
-    "DSpark": ("DSPARK is not supported", {"speculative_algorithm": "DSPARK"}, V4),
+    "EAGLE3": ("use NEXTN or EAGLE or DSPARK", {"speculative_algorithm": "EAGLE3"}, V4),
 }
 
 
@@ -29,23 +29,18 @@ def test_usual_commands_are_accepted(options):
     assert refusals(options, V4) == []
 
 
+@pytest.mark.parametrize(("model", "algorithm"), [(V4, "NEXTN"), (V41, "DSPARK")])
+def test_advice_names_a_drafter_that_the_model_has_and_warns_of_prefill(model, algorithm):
+    advice = rules.advise(model, "sm90", "plain", False, 4)
+    assert advice["refusals"] == [] and f"--speculative-algorithm {algorithm} " in advice["flags"]
+    assert "of FlashMLA's speed" in advice["warning"]
+
+
 @pytest.mark.parametrize("case", REFUSED)
 def test_one_reason_is_given(case):
     words, *arguments = REFUSED[case]
     (reason,) = refusals(*arguments)
     assert words in reason
-
-
-@pytest.mark.parametrize(
-    ("variable", "harmless", "refused"),
-    [("SGLANG_DSV4_Q8KV8_PREFILL", "0", "True"), ("SGLANG_DSV4_KV_LAYOUT", "auto", "V41")],
-)
-def test_variables_that_choose_other_kernels_are_refused(variable, harmless, refused, monkeypatch):
-    monkeypatch.setenv(variable, harmless)
-    assert refusals({}, V4) == []
-    monkeypatch.setenv(variable, refused)
-    (reason,) = refusals({}, V4)
-    assert reason.startswith(variable) and reason.endswith("unset it")
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm100", "sm120", "hip"])

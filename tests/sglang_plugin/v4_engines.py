@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+import torch
 import triton
 
 from ci.engines.sglang import engine as sglang_engine
@@ -24,6 +25,7 @@ MTP = {
     "speculative_eagle_topk": 1,
     "speculative_num_draft_tokens": 4,
 }
+DSPARK = {"speculative_algorithm": "DSPARK"}
 PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [64, pooled_keys.STEP_TOKENS]}
 
 
@@ -31,30 +33,35 @@ class Engine(NamedTuple):
     heads: int
     top_k: int
     options: dict
-
-    @property
-    def drafts(self):
-        return "speculative_algorithm" in self.options
+    is_v41: bool = False  # transformers has no V4.1.
+    audits: bool = False
 
     def checkpoint(self, path):
-        return deepseek_v4.v4(path, heads=self.heads, top_k=self.top_k, mtp=self.drafts)
+        if self.is_v41:
+            return deepseek_v4.v41(path, heads=self.heads, dspark_reads=(4,))
+        drafter = {"mtp": self.options == MTP, "dspark": self.options == DSPARK}
+        return deepseek_v4.v4(path, heads=self.heads, top_k=self.top_k, **drafter)
 
-    def stock(self):
-        return self._replace(options=self.options | {"attention_backend": None})
+    def sides(self):
+        """Itself and its yardsticks. DSpark's drafts are never accepted, so only an audit shows their attention."""
+        sides = {"ours": self, "stock": self._replace(options=self.options | {"attention_backend": None})}
+        return sides | ({"audit": self._replace(audits=True)} if self.options == DSPARK else {})
 
 
 # Flash and Pro as one of eight ranks has them, and whole, as under --enable-dp-attention.
 ENGINES = {
     "flash-mtp": Engine(8, 512, MTP),
     "pro": Engine(16, 1024, {}),
+    "flash-dspark": Engine(32, 512, DSPARK),
     "flash-whole": Engine(64, 512, PREFILL_GRAPHS),
     "pro-whole-mtp": Engine(128, 1024, MTP),
+    "v4.1-dspark": Engine(8, 512, DSPARK, is_v41=True),
 }
 
 
 class Result(NamedTuple):
     completions: list
-    agreement: agreement.Agreement
+    agreement: "agreement.Agreement | None"
     tokens_a_step: float
     events: Counter
     launches: Counter  # Of kernels and of graphs, after start-up.
@@ -63,7 +70,8 @@ class Result(NamedTuple):
 def run(engine, model, folder):
     from sglang.srt.entrypoints.engine import Engine as SglangEngine
 
-    SglangEngine.run_scheduler_process_func = staticmethod(functools.partial(run_scheduler, folder / "events"))
+    worker = functools.partial(run_scheduler, folder / "events", engine.audits)
+    SglangEngine.run_scheduler_process_func = staticmethod(worker)
     llm, completions, steps = sglang_engine.start(model, **OPTIONS | engine.options), [], 0
     llm.start_profile(output_dir=str(folder), activities=["GPU"], with_stack=False)
     for batch in pooled_keys.batches(engine.top_k):
@@ -74,11 +82,11 @@ def run(engine, model, folder):
     (trace,) = folder.glob("*.trace.json.gz")
     launches = Counter(event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
     events = Counter((folder / "events").read_text().splitlines())
-    gaps = agreement.compare(deepseek_v4.load_reference(model, "cuda"), completions)
+    gaps = None if engine.is_v41 else agreement.compare(deepseek_v4.load_reference(model, "cuda"), completions)
     return Result(completions, gaps, len(completions) * (agreement.NEW_TOKENS - 1) / steps, events, launches)
 
 
-def run_scheduler(events, server_args, *args, **options):
+def run_scheduler(events, audits, server_args, *args, **options):
     """Lists the calls of the core, the replays and the compilations that follow start-up."""
     from sglang.srt.managers import scheduler
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
@@ -103,12 +111,39 @@ def run_scheduler(events, server_args, *args, **options):
         watch(mla_core, "sparse_attention", lambda q, *_, **__: f"call with {q.shape[1]} heads")
         for graphs in (PrefillCudaGraphRunner, DecodeCudaGraphRunner, *DecodeCudaGraphRunner.__subclasses__()):
             watch(graphs, "execute", lambda runner, *_, **__: f"replay {type(runner).__name__}")
+        for error in errors.values():  # Start-up's batches hold junk.
+            error.zero_()
         return "up"
 
     for name in ("_kernel_num_heads", "_local_attn_sink"):
         setattr(MqaAttentionBase, name, _as_one_of_several_ranks(getattr(MqaAttentionBase, name)))
-    watch(scheduler.Scheduler, "run_event_loop", once_up)
+    errors = _audit() if audits else {}
+    if audits:
+        watch(scheduler.Scheduler, "run_batch", lambda *_, **__: f"errors {[float(one) for one in errors.values()]}")
+    watch(scheduler.Scheduler, "run_event_loop", torch.inference_mode()(once_up))
     scheduler.run_scheduler_process(server_args, *args, **options)
+
+
+def _audit():
+    """FlashMLA repeats each call. For each window's cache, a tensor keeps a token's largest error, in graphs too."""
+    from sglang.kernels.ops.attention.flash_mla_interface import flash_mla_with_kvcache
+
+    from mla_sglang.compressed.backend import Attention
+
+    attend, worst = Attention.__call__, {}
+
+    def attend_twice(self, q, attn_sink, **options):
+        got, _ = attend(self, q=q, attn_sink=attn_sink, **options)
+        copies, heads = 64 // len(attn_sink), len(attn_sink)
+        want, _ = flash_mla_with_kvcache(q.repeat(1, 1, copies, 1), attn_sink=attn_sink.repeat(copies), **options)
+        want = want[:, :, :heads].flatten(1).float()
+        errors = (got.flatten(1) - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-6)
+        error = worst.setdefault(options["k_cache"].data_ptr(), errors.new_zeros(1))
+        error.copy_(torch.cat([errors, error]).max())
+        return got, None
+
+    Attention.__call__ = attend_twice
+    return worst
 
 
 def _as_one_of_several_ranks(method):

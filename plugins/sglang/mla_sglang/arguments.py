@@ -49,7 +49,8 @@ def _take_inner_name(args: Any, model: rules.Model) -> None:
     """SGLang goes on as if it had been given its own backend, and the routes through it that the plugin hooks."""
     option = _options(args, model)
     # Before SGLang has its own say on these, which would name no flag of ours.
-    rules.refuse([*rules.inner_refusals(option, model), *rules.device_refusals(model, _arch(resolved_view(args)))])
+    reasons = [*rules.inner_refusals(option, model), *rules.device_refusals(model, _arch(resolved_view(args)))]
+    rules.refuse([*reasons, *(_v4_variables() if model.attention == "compressed" else ())])
     names = {name: INNER_NAMES[model.attention] for name in BACKEND_OPTIONS if getattr(args, name) == NAME}
     declare_resolution(args, NAME, **names, **rules.KINDS[model.attention].routes(option))
 
@@ -109,14 +110,15 @@ def _drafter(args: Any) -> rules.Model | None:
     """A draft layer in the model's own checkpoint has the model's attention."""
     view = resolved_view(args)
     path, revision = view.speculative_draft_model_path, view.speculative_draft_model_revision
-    if view.speculative_algorithm not in rules.ALGORITHMS or path in (None, view.model_path):
+    known = rules.algorithms(describe(model_config_of(args)))
+    if view.speculative_algorithm not in known or path in (None, view.model_path):
         return None
     return describe(ModelConfig.from_server_args(args, model_path=path, model_revision=revision, is_draft_model=True))
 
 
 def _platform_refusals(view: Any, model: rules.Model) -> Iterator[str]:
     """These depend on the device, and on what SGLang has made of its environment."""
-    if view.speculative_algorithm and model.attention != "sparse" and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
+    if view.speculative_algorithm and model.attention == "mla" and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
         yield "planning on a second stream is not supported: unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"
     for phase, usual in (("decode", "full"), ("prefill", "breakable")):
         if (kind := getattr(view.cuda_graph_config, phase).backend) not in (usual, "disabled"):
@@ -125,6 +127,15 @@ def _platform_refusals(view: Any, model: rules.Model) -> Iterator[str]:
         yield "a prefill graph has no place for the LSEs that --dcp-size merges: add --disable-prefill-cuda-graph"
     if settings.kernels() == "torch" and view.device == "cuda" and view.cuda_graph_config.decode.backend != "disabled":
         yield "MLA_KERNELS is torch, which a CUDA graph cannot hold: add --disable-decode-cuda-graph"
+
+
+def _v4_variables() -> Iterator[str]:
+    from sglang.srt.layers.attention.dsv4.sparse_prefill_utils import use_dsv4_q8kv8_sparse_prefill
+
+    if use_dsv4_q8kv8_sparse_prefill():
+        yield "SGLANG_DSV4_Q8KV8_PREFILL chooses another kernel for prefills: unset it"
+    if envs.SGLANG_DSV4_KV_LAYOUT.get().lower().startswith("v41"):
+        yield "SGLANG_DSV4_KV_LAYOUT asks for a format that SGLang writes only on Blackwell: unset it"
 
 
 def _arch(view: Any) -> str:

@@ -51,7 +51,9 @@ COPY_ROWS: dict[str, Any] = {
 # These are taken, but no GPU has run them with this backend. The value is the one that turns each off.
 UNTRIED: dict[str, Any] = {
     "dcp_size": 1,
+    "enable_encoder_swa_bounded_replay": False,
     "enable_flexkv": False,
+    "enable_hisparse": False,
     "enable_lmcache": False,
     "enable_lora": False,
     "enable_torch_compile": False,
@@ -157,7 +159,9 @@ def option_warnings(option: Options) -> Iterator[str]:
 def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
     """The entry point of `mla-core info MODEL`, which describes the arguments and the answer."""
     options: dict[str, Any] = {"attention_backend": NAME} | ({"kv_cache_dtype": "fp8_e4m3"} if fp8 else {})
-    if drafts:
+    if drafts and "NEXTN" not in algorithms(model):
+        options |= {"speculative_algorithm": "DSPARK", "speculative_dspark_block_size": drafts}
+    elif drafts:
         options |= {"speculative_algorithm": "NEXTN", "speculative_num_steps": drafts, "speculative_eagle_topk": 1}
         options |= {"speculative_num_draft_tokens": drafts + 1}
     reasons = [*model_refusals(model), *option_refusals(options.get, model), *device_refusals(model, arch)]
@@ -167,7 +171,12 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
         "flags": " ".join(f"{_flag(name)} {value}" for name, value in options.items()),
         "is_known": model.architecture in (kind.ARCHITECTURES if kind else ANY_LAYOUT),
         "format": kind.cache_format(fp8) if kind else "uniform",
+        "warning": compressed.SLOWER if kind is compressed else None,
     }
+
+
+def algorithms(model: Model) -> tuple[str, ...]:
+    return compressed.algorithms(model) if model.attention == "compressed" else ALGORITHMS
 
 
 def drafts_with_mla(drafter: Model | None) -> bool:
@@ -202,8 +211,8 @@ def _other_backends(option: Options, model: Model) -> Iterator[str]:
 
 
 def _drafting(option: Options, model: Model, drafter: Model | None) -> Iterator[str]:
-    if (algorithm := option("speculative_algorithm")) not in ALGORITHMS:
-        yield f"--speculative-algorithm {algorithm} is not supported: use NEXTN, EAGLE or EAGLE3"
+    if (algorithm := option("speculative_algorithm")) not in algorithms(model):
+        yield f"--speculative-algorithm {algorithm} is not supported: use {' or '.join(algorithms(model))}"
         return
     if (option("speculative_eagle_topk") or 1) > 1:
         if (option("speculative_num_draft_tokens") or 0) > MAX_TREE:

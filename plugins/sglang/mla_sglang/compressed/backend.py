@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention: one softmax over a window of recent tokens, entries of a compressed cache, and a sink.
+"""DeepSeek-V4 and V4.1: one softmax over a window of recent tokens, entries of a compressed cache, and a sink.
 
 SGLang's layer projects, compresses, selects, writes both caches and lists each token's slots. Its backend then calls
 FlashMLA, and only that call is replaced.
@@ -72,10 +72,21 @@ def pad_no_heads(original: Callable, layer: Any, tokens: int) -> int:
     return layer.n_local_heads
 
 
+def drop_padding(
+    original: Callable, backend: Any, q: Any, k: Any, v: Any, layer: Any, *args: Any, attn_sink: Any, **options: Any
+) -> torch.Tensor:
+    """DSpark's layer pads without asking, and takes a result of either width."""
+    heads = layer.tp_q_head_num
+    if q.shape[1] > heads:
+        q, attn_sink = q[:, :heads], attn_sink[:heads]
+    return original(backend, q, k, v, layer, *args, attn_sink=attn_sink, **options)
+
+
 BACKEND = "layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
 HOOKS: dict[str, Callable] = {
     f"{BACKEND}.__init__": replace_flashmla,
     f"{BACKEND}._use_sparse_prefill": prefill_in_place,
+    f"{BACKEND}._forward_attention": drop_padding,
     "models.deepseek_v4.MqaAttentionBase._kernel_num_heads": pad_no_heads,
 }
 

@@ -1,13 +1,15 @@
 """What a model with a compressed cache rules out. `mla_sglang.rules` asks, and nothing here imports SGLang."""
 
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mla_sglang.rules import Model, Options
 
-ARCHITECTURES = frozenset({"DeepseekV4ForCausalLM", "DeepseekV4ForCausalLMNextN"})
+# SGLang gives V4.1 the name of V4, and the drafters names of their own.
+ARCHITECTURES = frozenset(
+    {"DeepseekV4ForCausalLM", "DeepseekV4ForCausalLMDSpark", "DeepseekV4ForCausalLMNextN", "DeepseekV41ForCausalLM"}
+)
 PAGE_SIZE = 256
 FORMAT = "fp8_ds_mla_v4"
 
@@ -32,14 +34,17 @@ def routes(option: "Options") -> dict[str, Any]:
     return {"dsv4_attn_backend": "flashmla"} | renamed
 
 
+def algorithms(model: "Model") -> tuple[str, ...]:
+    """Those that SGLang drafts with. V4.1 is known by its ratios, and has no MTP layer."""
+    return ("DSPARK",) if {1, 2} & set(model.config.get("compress_ratios", ())) else ("NEXTN", "EAGLE", "DSPARK")
+
+
 def cache_format(fp8: bool) -> str:
     return FORMAT
 
 
 def model_faults(model: "Model") -> Iterator[str]:
-    if {1, 2} & set(model.config.get("compress_ratios", ())):
-        yield "is DeepSeek-V4.1, whose indexer and drafter the plugin has never run with in SGLang"
-    elif model.architecture not in ARCHITECTURES:
+    if model.architecture not in ARCHITECTURES:
         yield "has a compressed cache, but not DeepSeek-V4's layers"
 
 
@@ -51,7 +56,3 @@ def option_refusals(option: "Options", model: "Model") -> Iterator[str]:
             yield f"SGLang keeps this model's caches in FP8: drop --{name.replace('_', '-')}"
     if (option("speculative_eagle_topk") or 1) > 1:
         yield "SGLang drafts no trees for this model: use --speculative-eagle-topk 1"
-    if os.environ.get("SGLANG_DSV4_Q8KV8_PREFILL", "").lower() in ("1", "true", "yes", "on"):
-        yield "SGLANG_DSV4_Q8KV8_PREFILL chooses another kernel for prefills: unset it"
-    if os.environ.get("SGLANG_DSV4_KV_LAYOUT", "").lower().startswith("v41"):
-        yield "SGLANG_DSV4_KV_LAYOUT asks for a format that SGLang writes only on Blackwell: unset it"
