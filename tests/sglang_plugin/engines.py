@@ -2,11 +2,14 @@
 
 import itertools
 import multiprocessing
+import subprocess
+import sys
 from dataclasses import dataclass, field, replace
 
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
+from ci.engines.sglang.stand_ins import ONE_GPU
 from ci.models import agreement
 
 MTP = {
@@ -18,17 +21,21 @@ MTP = {
 TREE = MTP | {"speculative_eagle_topk": 2, "speculative_num_draft_tokens": 10}
 EAGLE3 = MTP | {"speculative_algorithm": "EAGLE3"}
 SMALL_TREE = EAGLE3 | {"speculative_eagle_topk": 2, "speculative_num_steps": 2, "speculative_draft_window_size": 64}
-DCP = {"tp_size": 2, "dcp_size": 2, "dcp_comm_backend": "a2a"}  # The exchange that a GPU gets by default.
-TWO_ATTENTION_RANKS = {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 384}
+DRAFT_LAYERS = MTP | {"speculative_algorithm": "EAGLE", "enable_multi_layer_eagle": True, "max_mamba_cache_size": 64}
+DRAFT_LAYERS |= {"disable_decode_cuda_graph": not ON_GPU}  # This drafter would capture on any device.
+# Ranks that share one GPU exchange through the host, which no graph can hold.
+TWO_RANKS = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True} if ONE_GPU else {}
+DCP = TWO_RANKS | {"tp_size": 2, "dcp_size": 2, "dcp_comm_backend": "a2a"}  # A GPU's default exchange.
+TWO_ATTENTION_RANKS = TWO_RANKS | {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 384}
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
-TEXT_ONLY = EAGER_PREFILL | {"enable_multimodal": False}
+TEXT_ONLY = {"enable_multimodal": False}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "max_total_tokens": 1024}
 OFFLOAD = {"cpu_offload_gb": 1}  # More than the model has.
 KIMI = {"trust_remote_code": True, "max_mamba_cache_size": 64}
 LONG = {"context_length": 4096, "max_total_tokens": 8192, "max_running_requests": 16, "cuda_graph_bs_decode": [4, 16]}
 NO_OVERLAP = {"disable_overlap_schedule": True}
-NO_STATES = EAGER_PREFILL | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
+NO_STATES = NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
 SPLIT = TWO_ATTENTION_RANKS | {"enable_two_batch_overlap": True, "moe_dense_tp_size": 1}
 # The interpreter would take minutes over these prompts. On a CPU, only the server's test runs the kernels.
 REFERENCE = {} if ON_GPU else {"MLA_KERNELS": "torch"}
@@ -64,33 +71,35 @@ ENGINES = {
     "kimi-no-overlap": Engine("kimi", KIMI | NO_OVERLAP),
     "kimi-no-buffer": Engine("kimi", KIMI | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer"}, REFERENCE),
     "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | NO_OVERLAP | {"language_model_only": True}, REFERENCE),
-    "kimi-k25": Engine("deepseek-k25", EAGER_PREFILL | {"enable_multimodal": False}, SHUFFLED),
-    "two-ranks": Engine("12-heads", {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": 3}, SEGMENTED),
+    "kimi-k25": Engine("deepseek-k25", TEXT_ONLY, SHUFFLED),
+    "two-ranks": Engine("12-heads", TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": 3}, SEGMENTED),
     "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
     "idle-rank-tree": Engine("mtp", TREE | TWO_ATTENTION_RANKS | {"page_size": 2}, SEGMENTED),
-    "two-stages": Engine("glm", {"pp_size": 2}, SHUFFLED),
+    "two-stages": Engine("glm", TWO_RANKS | {"pp_size": 2}, SHUFFLED),
     "mistral-small-4": Engine("pixtral", TEXT_ONLY, REFERENCE, reference="mistral-small"),
     "minicpm3": Engine("minicpm", {}, REFERENCE),
     "eagle3": Engine("drafted-k25", EAGLE3 | TEXT_ONLY, SEGMENTED, drafter="eagle3-mla"),
-    "lora": Engine("two-heads", EAGER_PREFILL, REFERENCE, adapter="adapter"),
+    "lora": Engine("two-heads", {}, REFERENCE, adapter="adapter"),
     "dcp": Engine("small", DCP | {"page_size": 16}, SEGMENTED),
 }
 # These start only under --all-engines.
 MORE_ENGINES = {
     "mistral-large-3": Engine("mistral-large-3", {}, REFERENCE, reference="mistral-large"),
-    "longcat": Engine("longcat-flash", EAGER_PREFILL, REFERENCE, reference="longcat"),
+    "longcat": Engine("longcat-flash", {}, REFERENCE, reference="longcat"),
     "kimi-vl": Engine("kimi-vl", TEXT_ONLY, REFERENCE, reference="small-no-query-lora"),
     "deepseek-vl2": Engine("deepseek-vl2", TEXT_ONLY, REFERENCE, reference="small-no-query-lora"),
     "bailing": Engine("bailing", NO_STATES, REFERENCE, reference="small"),
     "bailing-v3": Engine("bailing-v3", NO_STATES, REFERENCE, reference="small"),
     "sarvam": Engine("sarvam", {}, REFERENCE, reference="small"),
-    "glm-mtp": Engine("glm-drafted", MTP | EAGER_PREFILL, SHUFFLED),
+    "glm-mtp": Engine("glm-drafted", MTP, SHUFFLED),
     "eagle3-llama": Engine("drafted-k25", SMALL_TREE | TEXT_ONLY, SEGMENTED, brief=True, drafter="eagle3-llama"),
-    "adaptive": Engine("small-mtp", MTP | EAGER_PREFILL | {"speculative_adaptive": True}, REFERENCE),
+    "draft-layers": Engine("gigachat", DRAFT_LAYERS, REFERENCE, reference="small-drafted"),
+    "adaptive": Engine("small-mtp", MTP | {"speculative_adaptive": True}, REFERENCE),
+    "lmcache": Engine("small", {"enable_lmcache": True, "max_total_tokens": 1024}, REFERENCE),
     "dcp-mtp": Engine("small-mtp", DCP | MTP | {"page_size": 1}, REFERENCE),
     "dcp-fp8": Engine("scales", DCP | FP8 | {"dtype": "bfloat16", "dcp_comm_backend": "ag_rs"}, REFERENCE),
     "two-batches": Engine("small", SPLIT, REFERENCE),
-    "compiled": Engine("small", EAGER_PREFILL | {"enable_torch_compile": True}, REFERENCE),
+    "compiled": Engine("small", {"enable_torch_compile": True}, REFERENCE),
 }
 ENGINES |= MORE_ENGINES
 
@@ -123,6 +132,8 @@ def with_paths(engine, checkpoint):
 
 def run(engine, model, folder):
     """A decoding server gets a prefilling one beside it, and both are sent each request, as a router would."""
+    if "enable_lmcache" in engine.options:
+        return drive(engine, model, folder, engine.options | {"lmcache_config_file": serve_lmcache(folder)})
     if "disaggregation_mode" not in engine.options:
         return drive(engine, model, folder, engine.options)
     options = engine.options | {"disaggregation_bootstrap_port": sglang_engine.free_port()}
@@ -130,6 +141,16 @@ def run(engine, model, folder):
     prefill = options | {"disaggregation_mode": "prefill"}
     multiprocessing.Process(target=drive, args=(engine, model, folder, prefill, both_up)).start()
     return drive(engine, model, folder, options, both_up)
+
+
+def serve_lmcache(folder):
+    """Starts LMCache's server in the job's process group, and returns the file that names it."""
+    port, config = sglang_engine.free_port(), folder / "lmcache.yaml"
+    where = f"--host 127.0.0.1 --port {port} --supported-transfer-mode auto --disable-observability"
+    what = "--chunk-size 64 --l1-size-gb 1 --eviction-policy LRU"
+    subprocess.Popen([sys.executable, "-m", "lmcache.v1.multiprocess.server", *where.split(), *what.split()])
+    config.write_text(f"mp_host: 127.0.0.1\nmp_port: {port}\n")
+    return str(config)
 
 
 def drive(engine, model, folder, options, both_up=None):
@@ -152,8 +173,8 @@ def drive(engine, model, folder, options, both_up=None):
         generate([first[0], first[1][:9]], new_tokens=4)
     else:
         generate(first)
-        if "enable_hierarchical_cache" in engine.options:  # Pushes the first batch out of the device's cache.
-            for token in range(2, 6):
+        if options.keys() & {"enable_hierarchical_cache", "enable_lmcache"}:
+            for token in range(2, 6):  # Pushes the first batch out of the device's cache.
                 llm.generate(**sglang_engine.request([[token] * 400], 1))
         if "max_mamba_cache_size" in engine.options:  # A recurrent state is sure to be saved only near a turn's end.
             turns = [completions[1], completions[3]]
@@ -187,7 +208,7 @@ def drive(engine, model, folder, options, both_up=None):
         completions,
         set((folder / "events").read_text().splitlines()),
         len(infos) * (agreement.NEW_TOKENS - 1) / drafts if drafts else None,
-        sum((info.get("cached_tokens_details") or {}).get("host", 0) for info in infos),
+        sum((info.get("cached_tokens_details") or {}).get(tier, 0) for info in infos for tier in ("host", "storage")),
         mixed,
         alone,
         adapted,

@@ -131,6 +131,12 @@ def longcat(path):
     return path
 
 
+def longcat_flash(path):
+    """Some releases of transformers write the count of attentions where SGLang reads that of layers."""
+    config = {"num_hidden_layers": 1, "zero_expert_type": None, **old_rope("deepseek_yarn")}
+    return as_family(longcat(path), "LongcatFlashForCausalLM", **config)
+
+
 def minicpm3(path):
     factors = [1 + pair / 4 for pair in range(16)]
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 1024, "factor": 1.0}
@@ -176,6 +182,24 @@ def bailing_v3(path):
 
     gate = {"gated_attention_proj_granularity_type": "head_wise", "short_conv_kernel_size": 4}
     return bailing(path, "BailingMoeV3ForCausalLM", more_weights=with_gate, **gate)
+
+
+def gigachat(path):
+    """Without recurrent layers, and with a draft layer for each of three steps. Its norms' gates change nothing."""
+
+    def with_gates(weights):
+        for name in [name for name in weights if ".layers.2." in name]:
+            weights |= {name.replace(".2.", f".{layer}."): weights[name] for layer in (3, 4)}
+        for name in [name for name in weights if name.endswith("norm.weight")]:
+            zeros = weights[name].new_zeros(16, len(weights[name]))
+            weights[name.replace("weight", "gate_up_projection.weight")] = zeros
+            weights[name.replace("weight", "gate_down_projection.weight")] = zeros.T.contiguous()
+        return weights
+
+    norms = {"norm_type": "GatedNorm", "layernorm_type": "pre", "use_mla_scaling_factor": False}
+    layers = {"full_attention_layers": [0, 1], "num_nextn_predict_layers": 3, "gated_attention": False}
+    config = norms | layers | {"model_type": "gigachat3_5"}
+    return as_family(small(path, mtp=True), "GigaChat35ForCausalLM", more_weights=with_gates, **config)
 
 
 def kimi_vl(path):
@@ -298,13 +322,13 @@ CHECKPOINTS = {
     "mistral-small": mistral_small,
     "pixtral": pixtral,
     "longcat": longcat,
-    "longcat-flash": lambda path: as_family(
-        longcat(path), "LongcatFlashForCausalLM", zero_expert_type=None, **old_rope("deepseek_yarn")
-    ),
+    "longcat-flash": longcat_flash,
     "minicpm": minicpm3,
     "sarvam": sarvam,
     "bailing": bailing,
     "bailing-v3": bailing_v3,
+    "gigachat": gigachat,
+    "small-drafted": lambda path: small(path, mtp=True),
     "kimi-vl": kimi_vl,
     "deepseek-vl2": deepseek_vl2,
     "small-mtp": lambda path: models.mtp(path, heads=HEADS),

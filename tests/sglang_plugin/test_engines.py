@@ -13,6 +13,7 @@ pytest.importorskip("transformers")
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
+from ci.engines.sglang.stand_ins import ONE_GPU
 from ci.models import agreement
 from tests.sglang_plugin import engines, families, models
 from tests.sglang_plugin.engines import ENGINES
@@ -28,11 +29,12 @@ if not ON_GPU:
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
     UNAVAILABLE["fp8-weights"] = "SGLang's FP8 matrix products and its offloading need CUDA"
     UNAVAILABLE["kimi-no-overlap"] = "a CPU never overlaps, so this is the engine called kimi"
-if torch.cuda.device_count() == 1:
-    PARALLEL = [name for name, engine in ENGINES.items() if engine.options.keys() & {"tp_size", "pp_size"}]
-    UNAVAILABLE |= dict.fromkeys(PARALLEL, "needs two GPUs, or none")
+if ONE_GPU:
+    UNAVAILABLE["two-stages"] = "Gloo, which joins ranks that share a GPU, sends no tensor from one"
 if importlib.util.find_spec("timm") is None:
     UNAVAILABLE["deepseek-vl2"] = "SGLang builds its vision tower with timm"
+if importlib.util.find_spec("lmcache") is None:
+    UNAVAILABLE["lmcache"] = "needs LMCache"
 
 
 def each(*names):
@@ -153,7 +155,7 @@ EVENTS = {
     "int8-weights": {"kv_b_proj in torch.int8", *ALL_PATHS},
     "fp8-query": {"plain pages of 1", "FP8 cache", "FP8 query", *ALL_PATHS},
     "other-prefill": {"absorbed decode"},
-    "host-cache": ALL_PATHS,
+    **dict.fromkeys(("host-cache", "lmcache"), ALL_PATHS),
     "kimi": {"segmented pages of 64", "6 heads", "rows refused", *ALL_PATHS},
     "kimi-no-overlap": {"plain pages of 64", *ALL_PATHS},
     "kimi-no-buffer": {"plain pages of 1", *ALL_PATHS},
@@ -162,20 +164,20 @@ EVENTS = {
     "two-ranks": {"segmented pages of 3", "6 heads", "padded expansion", *ALL_PATHS},
     "idle-rank-mtp": {"16 heads", "mode IDLE", "plan TARGET_VERIFY", *ALL_PATHS},
     "two-stages": {"shuffled pages of 64", "20 heads", *ALL_PATHS},
-    "mistral-small-4": {"scaled queries", *ALL_PATHS},
-    "mistral-large-3": {"scaled queries", *({"absorbed prefill"} if ON_GPU else ALL_PATHS)},  # Under prefill graphs.
+    **{name: {"scaled queries", *ALL_PATHS} for name in ("mistral-small-4", "mistral-large-3")},
     **dict.fromkeys(("longcat", "kimi-vl", "deepseek-vl2", "bailing", "bailing-v3"), ALL_PATHS),
     **{name: {"absorbed prefill", "absorbed extend", "absorbed decode"} for name in ("minicpm3", "sarvam")},
     "eagle3": {"segmented pages of 64", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
     "eagle3-llama": {"segmented pages of 64", "tree mask"},
     "glm-mtp": {"shuffled pages of 64", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
+    "draft-layers": {"plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *ALL_PATHS},
     "adaptive": {"verify 4", "verify 1", *ALL_PATHS},
     "lora": {"expanded prefill with adapters", "absorbed extend with adapters", *ALL_PATHS},
     "dcp": {"segmented pages of 16", *SHARD_PATHS},
     "dcp-mtp": {"plain pages of 1", "plan TARGET_VERIFY", "plan DRAFT_EXTEND_V2", *SHARD_PATHS},
     "dcp-fp8": {"scaled FP8 cache", *SHARD_PATHS},
     "two-batches": {"split EXTEND", "split DECODE", *ALL_PATHS},
-    "compiled": {*["compiled decode"] * (not ON_GPU), *ALL_PATHS},
+    "compiled": {"compiled decode", *ALL_PATHS},
 }
 DRAFTING = {"Decode", "EAGLEDraft", "EAGLEDraftExtend"}
 REPLAYS = {
@@ -183,9 +185,12 @@ REPLAYS = {
     "deterministic": {"Prefill", "Decode"},
     "segmented-mtp": {"Prefill", *DRAFTING},
     "fp8-weights": {"Prefill", "Decode"},
-    "plain-tree": DRAFTING,
-    "shuffled-tree": DRAFTING,
-} | {name: {"Decode"} for name in ("shuffled-fp8", "fp8-query", "other-prefill", "host-cache", "kimi")}
+    **dict.fromkeys(("plain-tree", "shuffled-tree", "adaptive", "eagle3-llama"), DRAFTING),
+    **{name: {"Prefill", *DRAFTING} for name in ("eagle3", "glm-mtp")},
+    **{name: {"Decode"} for name in ("shuffled-fp8", "fp8-query", "other-prefill", "host-cache", "kimi", "longcat")},
+    **{name: {"Prefill", "Decode"} for name in ("mistral-small-4", "mistral-large-3", "minicpm3", "sarvam", "lora")},
+    **{name: {"Prefill", "Decode"} for name in ("kimi-vl", "deepseek-vl2", "compiled", "lmcache")},
+}
 
 
 @each(*ENGINES)
@@ -211,6 +216,13 @@ def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):
     assert (expected | {"overlap scheduler"}) - outcome(name).events == set()
 
 
+@pytest.mark.gpu
+@each("bailing", "bailing-v3", "draft-layers")
+def test_a_hybrid_without_the_overlap_scheduler_replays_its_decodes(name, outcome):
+    drafts = ["replay of all draft layers"] * (name == "draft-layers")
+    assert {"replay DecodeCudaGraphRunner", *drafts} - outcome(name).events == set()
+
+
 @each("plain", "segmented-mtp", "shuffled-fp8", "fp8-query", "host-cache", "two-ranks", "idle-rank-mtp", "two-stages")
 def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens >= 96 for completion in outcome(name).completions] == [False] * 4 + [True] * 2
@@ -218,7 +230,9 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
 
 @each("mistral-small-4", "minicpm3", "eagle3", *(name for name in engines.MORE_ENGINES if not ENGINES[name].brief))
 def test_other_families_and_features_keep_the_radix_cache(name, outcome):
-    assert [completion.cached_tokens >= 96 for completion in outcome(name).completions[:6]] == [False] * 4 + [True] * 2
+    hits = [completion.cached_tokens >= 96 for completion in outcome(name).completions[:6]]
+    assert not any(hits[:4])
+    assert (any if name == "draft-layers" else all)(hits[4:])  # A hybrid's hit also needs a state that was saved.
 
 
 @each("mistral-small-4", "mistral-large-3")
@@ -255,12 +269,12 @@ def test_a_hybrid_model_takes_a_prefix_from_the_cache(name, outcome):
     assert ("overlap scheduler" in outcome(name).events) == (ON_GPU and name == "kimi")
 
 
-@each("host-cache")
+@each("host-cache", "lmcache")
 def test_pages_make_the_round_trip_through_the_host(name, outcome):
     assert outcome(name).tokens_from_host >= 256
 
 
-@each("segmented-mtp", "idle-rank-mtp", "eagle3", "glm-mtp", "dcp-mtp")
+@each("segmented-mtp", "idle-rank-mtp", "eagle3", "glm-mtp", "draft-layers", "dcp-mtp")
 def test_drafts_are_accepted(name, outcome):
     """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
     print(f"{name}: {outcome(name).tokens_per_draft:.2f} tokens a draft")

@@ -13,6 +13,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
 from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.speculative import multi_layer_eagle_draft_extend_cuda_graph_runner as layered
 from triton.runtime.autotuner import Autotuner
 
 import mla_sglang
@@ -23,7 +24,7 @@ from ci.engines.sglang.wire import LoopbackWire
 _builders: list[Any] = []
 
 
-def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) -> None:
+def run_scheduler(events: Path, server_args: Any, port_args: Any, gpu_id: int, *args: Any, **options: Any) -> None:
     @functools.cache
     def note(event: str) -> None:
         with events.open("a") as file:
@@ -42,6 +43,7 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
     def once_up(worker: Any) -> list[str]:
         for graphs in (PrefillCudaGraphRunner, DecodeCudaGraphRunner, *DecodeCudaGraphRunner.__subclasses__()):
             watch(graphs, "execute", lambda runner, *_, **__: [f"replay {type(runner).__name__}"])
+        watch(layered.OneGraphMultiLayerEagleMultiStepDraftExtendCudaGraphRunner, "replay", _all_draft_layers)
         if server_args.enable_torch_compile and server_args.device == "cpu":
             stand_ins.compile_decodes(worker.tp_worker.model_runner.model, note)
         if server_args.enable_two_batch_overlap:
@@ -55,7 +57,7 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
         from mla_sglang.backend import attention
 
         paths.expand_sooner()
-        attention.GRAPH_WORK = 16 * 128 * 128
+        watch(attention.Backend, "can_run_prefill_cuda_graph", _leave_graphs_sooner)
         watch(ModelRunner, "forward", _sharing)
         watch(
             attention.mla.ExtendPlan,
@@ -77,10 +79,15 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
         watch(attention.mla.MetadataBuilder, "build", _build_options)
         return []
 
+    if server_args.enable_torch_compile and server_args.device == "cuda":
+        watch(DecodeCudaGraphRunner, "execute", lambda runner, *_, **__: ["compiled decode"] * bool(runner.compile_bs))
     if server_args.lora_paths and server_args.device == "cpu":
         stand_ins.serve_lora()
     if server_args.dcp_size > 1 and server_args.device == "cpu":
         stand_ins.allow_context_parallelism()
+    if server_args.tp_size > 1 and stand_ins.ONE_GPU:
+        stand_ins.share_the_gpu()
+        gpu_id = 0
     mooncake_transfer_engine.MooncakeTransferEngine = LoopbackWire
     watch(LoopbackWire, "batch_transfer_sync", lambda *_, **__: ["sent pages"])
     watch(Autotuner, "run", _keep_one_config)
@@ -88,13 +95,25 @@ def run_scheduler(events: Path, server_args: Any, *args: Any, **options: Any) ->
     watch(ModelRunner, "forward", lambda _, batch, *__, **___: [f"mode {batch.forward_mode.name}"])
     watch(scheduler.Scheduler, "run_event_loop", once_up)
     watch(scheduler.Scheduler, "event_loop_overlap", lambda worker: ["overlap scheduler"])
-    scheduler.run_scheduler_process(server_args, *args, **options)
+    scheduler.run_scheduler_process(server_args, port_args, gpu_id, *args, **options)
 
 
 def _keep_one_config(kernel: Any, *args: Any, **options: Any) -> list[str]:
     """Tuning SGLang's own kernels takes minutes on a GPU, and fails without one."""
     kernel.configs = [min(kernel.configs, key=lambda config: config.num_warps != 4)]
     return []
+
+
+def _leave_graphs_sooner(backend: Any, batch: Any) -> list[str]:
+    """Beyond a prompt of 128 tokens, whatever the heads."""
+    from mla_sglang.backend import attention
+
+    attention.GRAPH_WORK = backend.heads * 128 * 128
+    return []
+
+
+def _all_draft_layers(*args: Any) -> list[str]:
+    return ["replay of all draft layers"]
 
 
 def _sharing(*args: Any, **options: Any) -> list[str]:

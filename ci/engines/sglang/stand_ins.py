@@ -1,4 +1,4 @@
-"""For a worker on a CPU: what some of SGLang's features need of a GPU, other than attention."""
+"""For a worker on a CPU, or on a GPU that it shares: what SGLang's features need there, other than attention."""
 
 import functools
 import os
@@ -7,6 +7,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+ONE_GPU = torch.cuda.device_count() == 1
 
 
 def serve_lora() -> None:
@@ -67,6 +69,29 @@ def _mostly_in_torch(merge: Callable[..., torch.Tensor], head_axis: int) -> Call
         return whole.chunk(group.world_size, 1)[group.rank_in_group].movedim(1, head_axis).contiguous()
 
     return merged
+
+
+def share_the_gpu() -> None:
+    """NCCL takes one rank on a GPU, so two exchange their tensors over Gloo, by way of the host."""
+    from sglang.srt.distributed import bootstrap, parallel_state
+
+    def through_the_host(exchange: Callable[..., Any]) -> Callable[..., None]:
+        def exchanged(output: torch.Tensor, source: torch.Tensor, group: Any) -> None:
+            received = torch.empty(output.numel(), dtype=output.dtype)
+            exchange(received, source.cpu().flatten(), group=group)
+            output.copy_(received.view(output.shape))
+
+        return exchanged
+
+    def without_nccl(group: Any, *args: Any, **options: Any) -> None:
+        create(group, *args, **options | {"use_pynccl": False, "use_custom_allreduce": False})
+
+    create, parallel_state.GroupCoordinator.__init__ = parallel_state.GroupCoordinator.__init__, without_nccl
+    bootstrap._resolve_backend = lambda device: "gloo"
+    bootstrap._check_tp_memory_balance = lambda **_: None
+    parallel_state.all_gather_single = through_the_host(parallel_state.all_gather_single)
+    parallel_state.reduce_scatter_single = through_the_host(parallel_state.reduce_scatter_single)
+    torch.distributed.all_to_all_single = through_the_host(torch.distributed.all_to_all_single)
 
 
 def split_batches(model: Any, note: Callable[[str], None]) -> None:

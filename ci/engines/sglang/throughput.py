@@ -1,4 +1,4 @@
-"""A whole model in SGLang: mla_core beside the default backend, under decode graphs and the overlap scheduler."""
+"""A whole model in SGLang: mla_core beside the default backend, with SGLang's default graphs and scheduler."""
 
 import asyncio
 import functools
@@ -11,6 +11,7 @@ from ci.engines.sglang.engine import ON_GPU
 from ci.engines.throughput import Setup
 from ci.engines.traffic import Progress, Tops
 from ci.models import seeded
+from mla_sglang import INNER_NAMES, NAME
 
 FORCING_BIAS = 60.0  # Beyond any logit, and yet the other tokens' probabilities stay within float32.
 
@@ -25,6 +26,8 @@ class Server:
         self.llm = sglang_engine.start(setup.model, **_options(setup, backend) | setup.options)
         self.vocabulary = self.llm.tokenizer_manager.model_config.vocab_size
         self.backend = self.llm.get_server_info()["attention_backend"]
+        if backend == NAME and self.backend in INNER_NAMES.values():  # SGLang keeps its own name for such a model.
+            self.backend = f"{NAME} in {self.backend}"
         self.numbers, self.live, self.reports = itertools.count(), set[asyncio.Task](), asyncio.Queue[Any]()
 
     def submit(self, prompt: list[int], new_tokens: int, every: int = 1) -> int:
@@ -80,8 +83,7 @@ def _options(setup: Setup, backend: str | None) -> dict[str, Any]:
     if setup.config:
         options["load_format"] = "dummy"
     if ON_GPU:
-        options["cuda_graph_bs_decode"] = sorted({case.requests for case in setup.cases.values()})
-        options["disable_prefill_cuda_graph"] = True  # It would hold a stock backend to the absorbed path.
+        options |= {"cuda_graph_bs_decode": None, "cuda_graph_bs_prefill": None}  # SGLang's own lists.
         if setup.config:  # Other kernels for experts rearrange the weights, into a copy for each layer.
             options |= {"mem_fraction_static": 0.95, "moe_runner_backend": "triton"}
         else:
@@ -107,7 +109,7 @@ def _run_scheduler(is_seeded: bool, *args: Any, **options: Any) -> None:
     scheduler.run_scheduler_process(*args, **options)
 
 
-ENGINE = throughput.Engine("mla_core", sglang_engine.RUNNER, Server)
+ENGINE = throughput.Engine(NAME, sglang_engine.RUNNER, Server)
 
 if __name__ == "__main__":
     processes.exit_on_signals()

@@ -128,6 +128,10 @@ class Backend(AttentionBackend):
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    def draft_extend_metadata_captured_in_graph(self) -> bool:
+        """Lets the layers of a multi-layer drafter share one graph."""
+        return True
+
     def can_run_prefill_cuda_graph(self, batch: Any) -> bool:
         """Long prefills leave the graph for the expanded path, unless data-parallel ranks have agreed to replay."""
         lens = batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu
