@@ -18,15 +18,16 @@ from sglang.srt.runtime_context import get_platform
 
 from mla_core import settings
 from mla_sglang import BACKEND_OPTIONS, INNER_NAMES, NAME, rules
+from mla_sglang.launch import Model, Options
 
 DEFAULT_PAGE_SIZE = 64
 STOCK_DRAFT_BACKEND = "triton"  # It takes any page size, trees and graphs, on every GPU.
 
 
-def describe(model: Any) -> rules.Model:
+def describe(model: Any) -> Model:
     """SGLang's `ModelConfig`, as the rules read it."""
     config, dtype = model.hf_text_config.to_dict(), str(model.dtype).removeprefix("torch.")
-    with_attention = functools.partial(rules.Model, model.hf_config.architectures[0], dtype=dtype, config=config)
+    with_attention = functools.partial(Model, model.hf_config.architectures[0], dtype=dtype, config=config)
     if uses_compressed_kv_attention(model.hf_config):
         return with_attention("compressed")
     if model.attention_arch != AttentionArch.MLA:
@@ -45,7 +46,7 @@ def adjust_to_model(args: Any, step: Callable) -> None:
     step(args)
 
 
-def _take_inner_name(args: Any, model: rules.Model) -> None:
+def _take_inner_name(args: Any, model: Model) -> None:
     """SGLang goes on as if it had been given its own backend, and the routes through it that the plugin hooks."""
     option = _options(args, model)
     # Before SGLang has its own say on these, which would name no flag of ours.
@@ -55,7 +56,7 @@ def _take_inner_name(args: Any, model: rules.Model) -> None:
     declare_resolution(args, NAME, **names, **rules.KINDS[model.attention].routes(option))
 
 
-def _options(args: Any, model: rules.Model) -> rules.Options:
+def _options(args: Any, model: Model) -> Options:
     """The arguments as settled so far, but for those that an inner name has changed."""
     view = resolved_view(args)
     given = (*BACKEND_OPTIONS, *rules.KINDS[model.attention].ROUTES) if model.attention in INNER_NAMES else ()
@@ -106,7 +107,7 @@ def check_options(args: Any, step: Callable) -> None:
     step(args)
 
 
-def _drafter(args: Any) -> rules.Model | None:
+def _drafter(args: Any) -> Model | None:
     """A draft layer in the model's own checkpoint has the model's attention."""
     view = resolved_view(args)
     path, revision = view.speculative_draft_model_path, view.speculative_draft_model_revision
@@ -116,7 +117,7 @@ def _drafter(args: Any) -> rules.Model | None:
     return describe(ModelConfig.from_server_args(args, model_path=path, model_revision=revision, is_draft_model=True))
 
 
-def _platform_refusals(view: Any, model: rules.Model) -> Iterator[str]:
+def _platform_refusals(view: Any, model: Model) -> Iterator[str]:
     """These depend on the device, and on what SGLang has made of its environment."""
     if view.speculative_algorithm and model.attention == "mla" and envs.SGLANG_ENABLE_OVERLAP_PLAN_STREAM.get():
         yield "planning on a second stream is not supported: unset SGLANG_ENABLE_OVERLAP_PLAN_STREAM"

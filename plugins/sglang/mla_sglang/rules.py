@@ -3,16 +3,14 @@
 Nothing here imports SGLang, so the rules can be asked where it is not installed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import mla_core as mla
 from mla_sglang import BACKEND_OPTIONS, NAME
 from mla_sglang.compressed import rules as compressed
+from mla_sglang.launch import Model, Options
 from mla_sglang.sparse import rules as sparse
-
-Options = Callable[[str], Any]
-"""Gives an argument's value by its name in `ServerArgs`, or None for its default. A dictionary's `get` is one."""
 
 KINDS: dict[str, Any] = {"sparse": sparse, "compressed": compressed}
 """The further rules of the models that SGLang's own backends serve, with the core's kernels inside."""
@@ -77,13 +75,6 @@ ANY_LAYOUT = frozenset(
         "KimiLinearForCausalLM",
     }
 )
-
-
-class Model(NamedTuple):
-    architecture: str
-    attention: Literal["mla", "sparse", "compressed", "other"]
-    dtype: str  # That of its activations, such as "bfloat16".
-    config: Mapping[str, Any]  # The language model's.
 
 
 def refuse(reasons: Iterable[str]) -> None:

@@ -1,10 +1,9 @@
 """What a model with a compressed cache rules out. `mla_sglang.rules` asks, and nothing here imports SGLang."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mla_sglang.rules import Model, Options
+from mla_sglang.launch import Model, Options
 
 # SGLang gives V4.1 the name of V4, and the drafters names of their own.
 ARCHITECTURES = frozenset(
@@ -28,13 +27,13 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
 }
 
 
-def routes(option: "Options") -> dict[str, Any]:
+def routes(option: Options) -> dict[str, Any]:
     """The values that lead to the hooks. NEXTN is another name for EAGLE, which SGLang's check of V4 does not know."""
     renamed = {"speculative_algorithm": "EAGLE"} if option("speculative_algorithm") == "NEXTN" else {}
     return {"dsv4_attn_backend": "flashmla"} | renamed
 
 
-def algorithms(model: "Model") -> tuple[str, ...]:
+def algorithms(model: Model) -> tuple[str, ...]:
     """Those that SGLang drafts with. V4.1 is known by its ratios, and has no MTP layer."""
     return ("DSPARK",) if {1, 2} & set(model.config.get("compress_ratios", ())) else ("NEXTN", "EAGLE", "DSPARK")
 
@@ -43,12 +42,12 @@ def cache_format(fp8: bool) -> str:
     return FORMAT
 
 
-def model_faults(model: "Model") -> Iterator[str]:
+def model_faults(model: Model) -> Iterator[str]:
     if model.architecture not in ARCHITECTURES:
         yield "has a compressed cache, but not DeepSeek-V4's layers"
 
 
-def option_refusals(option: "Options", model: "Model") -> Iterator[str]:
+def option_refusals(option: Options, model: Model) -> Iterator[str]:
     if model.dtype != "bfloat16":
         yield f"the model is {model.dtype}, but this model's packed caches take only bfloat16: use --dtype bfloat16"
     for name in ("kv_cache_dtype", "speculative_draft_kv_cache_dtype"):

@@ -1,10 +1,9 @@
 """What a model with an indexer rules out. `mla_sglang.rules` asks, and nothing here imports SGLang."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mla_sglang.rules import Model, Options
+from mla_sglang.launch import Model, Options
 
 # SGLang gives V3.2 and the draft layers other names than their checkpoints do.
 ARCHITECTURES = frozenset(
@@ -27,7 +26,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
 }
 
 
-def routes(option: "Options") -> dict[str, Any]:
+def routes(option: Options) -> dict[str, Any]:
     """None is declared: each backend gets its route as it is built."""
     return {}
 
@@ -36,7 +35,7 @@ def cache_format(fp8: bool) -> str:
     return "fp8_ds_mla" if fp8 else "uniform"
 
 
-def model_faults(model: "Model") -> Iterator[str]:
+def model_faults(model: Model) -> Iterator[str]:
     config = model.config
     if (config.get("index_kpool") or 1) > 1:
         yield "has an indexer that pools its keys, and lists that the plugin does not read"
@@ -48,7 +47,7 @@ def model_faults(model: "Model") -> Iterator[str]:
         yield "has keys of {} + {}, and SGLang's sparse cache needs 512 + 64".format(*widths)
 
 
-def option_refusals(option: "Options", model: "Model") -> Iterator[str]:
+def option_refusals(option: Options, model: Model) -> Iterator[str]:
     if model.dtype == "float16":
         yield "the model is float16, but SGLang keeps a sparse model's keys in bfloat16 or FP8: use --dtype bfloat16"
     if (option("speculative_eagle_topk") or 1) > 1:
