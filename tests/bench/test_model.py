@@ -13,7 +13,7 @@ from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import Batch, Case, Shape, even_traffic, parse_count
 from mla_core.cli import bench_model
 from mla_core.testing.offline import GPUS
-from tests.bench.test_advice import K25, LLAMA, V3, V4, V32, V41
+from tests.bench.test_advice import GLM_FLASH, K25, LLAMA, V3, V4, V32, V41
 
 BF16, FP8, CPU = torch.bfloat16, torch.float8_e4m3fn, torch.device("cpu")
 SMALL = "--batch 2 --context 200 --shared 130"
@@ -114,7 +114,7 @@ def test_deepseek_v4_gets_a_row_for_each_kind_of_layer(race, monkeypatch):
     rows = race(V4, "--tp 8 --shared 0 --drafts 1").rows
     assert [row.labels["compressed entries"] for row in rows] == ["top 512 at ratio 4", "all at ratio 128"]
     assert [timing.name for timing in rows[0].timings] == ["flashmla (vLLM)", "flashmla (SGLang)", "mla-core"]
-    assert "without vLLM's default layer for DeepSeek-V4.1" in race(V41, "--tp 8 --shared 0").notes[-1]
+    assert "without vLLM's default layer for DeepSeek-V4.1" in race(V41, "--tp 8 --shared 0").notes[0]
 
 
 def test_the_stored_report_says_who_was_left_out(race, tmp_path):
@@ -173,7 +173,7 @@ def test_counts_as_people_type_them():
         (V3, "sparse", "the suite sparse does not go with --model"),
         (V3, "--model missing", "missing"),
         (V3 | {"kv_lora_rank": 384}, "", "latent_dim is 384"),
-        (V41, "--engine sglang", "is DeepSeek-V4.1"),
+        (GLM_FLASH, "--engine sglang", "of its own kind"),
         (V4, "--shared 1k", "--shared has no effect"),
         (V4, "--context 100", "--context, for DeepseekV4ForCausalLM"),
         (V4 | {"compress_ratios": [0, 3]}, "", "must be divisors of 256"),
