@@ -27,6 +27,7 @@ DRAFT_LAYERS |= {"disable_decode_cuda_graph": not ON_GPU}  # This drafter would 
 TWO_RANKS = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True} if ONE_GPU else {}
 DCP = TWO_RANKS | {"tp_size": 2, "dcp_size": 2, "dcp_comm_backend": "a2a"}  # A GPU's default exchange.
 TWO_ATTENTION_RANKS = TWO_RANKS | {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 384}
+SMALL_PAGE = 4 if ON_GPU else 3  # SGLang's allocator on a GPU takes only powers of two.
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 EAGER_PREFILL = {"disable_prefill_cuda_graph": True}
 TEXT_ONLY = {"enable_multimodal": False}
@@ -72,7 +73,7 @@ ENGINES = {
     "kimi-no-buffer": Engine("kimi", KIMI | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer"}, REFERENCE),
     "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | NO_OVERLAP | {"language_model_only": True}, REFERENCE),
     "kimi-k25": Engine("deepseek-k25", TEXT_ONLY, SHUFFLED),
-    "two-ranks": Engine("12-heads", TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": 3}, SEGMENTED),
+    "two-ranks": Engine("12-heads", TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": SMALL_PAGE}, SEGMENTED),
     "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
     "idle-rank-tree": Engine("mtp", TREE | TWO_ATTENTION_RANKS | {"page_size": 2}, SEGMENTED),
     "two-stages": Engine("glm", TWO_RANKS | {"pp_size": 2}, SHUFFLED),

@@ -161,7 +161,7 @@ EVENTS = {
     "kimi-no-buffer": {"plain pages of 1", *ALL_PATHS},
     "kimi-k3": {"plain pages of 64", "6 heads", *ALL_PATHS},
     "kimi-k25": {"shuffled pages of 64", "16 heads", *ALL_PATHS},
-    "two-ranks": {"segmented pages of 3", "6 heads", "padded expansion", *ALL_PATHS},
+    "two-ranks": {f"segmented pages of {engines.SMALL_PAGE}", "6 heads", "padded expansion", *ALL_PATHS},
     "idle-rank-mtp": {"16 heads", "mode IDLE", "plan TARGET_VERIFY", *ALL_PATHS},
     "two-stages": {"shuffled pages of 64", "20 heads", *ALL_PATHS},
     **{name: {"scaled queries", *ALL_PATHS} for name in ("mistral-small-4", "mistral-large-3")},

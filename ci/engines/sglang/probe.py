@@ -79,7 +79,7 @@ def run_scheduler(events: Path, server_args: Any, port_args: Any, gpu_id: int, *
         watch(attention.mla.MetadataBuilder, "build", _build_options)
         return []
 
-    if server_args.enable_torch_compile and server_args.device == "cuda":
+    if server_args.enable_torch_compile and server_args.device != "cpu":
         watch(DecodeCudaGraphRunner, "execute", lambda runner, *_, **__: ["compiled decode"] * bool(runner.compile_bs))
     if server_args.lora_paths and server_args.device == "cpu":
         stand_ins.serve_lora()
