@@ -33,8 +33,8 @@ class Family(Protocol):
     def obstacle(self, shape: Shape) -> str | None:
         """Why it cannot take this shape, if it cannot."""
 
-    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
-        """Whether its attention kernel takes a sparse call's sinks, and lists in a second cache as well."""
+    def joins(self, spec: CacheSpec, other: CacheSpec | None) -> bool:
+        """Whether its attention kernel takes a sparse call's sinks, and its lists in an `other` cache if it has any."""
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
         """How many workers share a step, and how large their pieces are."""
@@ -65,7 +65,7 @@ class Hopper(Family):
     def obstacle(self, shape: Shape) -> str | None:
         return hopper_tuning.obstacle(shape.spec, shape.query_dtype) or (None if shape.regular else hopper.NEEDS)
 
-    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
+    def joins(self, spec: CacheSpec, other: CacheSpec | None) -> bool:
         return hopper_tuning.joins(spec, other)
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:
@@ -106,7 +106,7 @@ class Portable(Family):
     def obstacle(self, shape: Shape) -> str | None:
         return None
 
-    def joins(self, spec: CacheSpec, other: CacheSpec) -> bool:
+    def joins(self, spec: CacheSpec, other: CacheSpec | None) -> bool:
         return False
 
     def plan_config(self, spec: CacheSpec, gpu: Device) -> PlanConfig:

@@ -160,7 +160,8 @@ def _joins(query: Query, query_dtype: torch.dtype, own: Lists, extra: Lists | No
     cache, other = own[0], (extra or own)[0]
     regular = bind.are_regular(query, out, cache, other)
     shape = tuning.Shape(cache.spec, query.latent.base.shape[1], query_dtype, sparse=True, regular=regular)
-    return families.choose(shape, devices.describe(cache.device), settings.kernels())[0].joins(cache.spec, other.spec)
+    family, _ = families.choose(shape, devices.describe(cache.device), settings.kernels())
+    return family.joins(cache.spec, None if extra is None else other.spec)
 
 
 def _check_lists(lists: Lists, tokens: int, *names: str) -> None:

@@ -41,8 +41,10 @@ def obstacle(spec: CacheSpec, query_dtype: torch.dtype) -> str | None:
     return None
 
 
-def joins(spec: CacheSpec, other: CacheSpec) -> bool:
-    """The loader can turn either's tokens into bfloat16, with nothing left over for the scorer."""
+def joins(spec: CacheSpec, other: CacheSpec | None) -> bool:
+    """The scorer sees only bfloat16: one such cache, or tokens that the loader turns into it with nothing left over."""
+    if other is None:
+        return has_byte_scales(spec) or spec.dtype == torch.bfloat16
     return has_byte_scales(spec) and has_byte_scales(other)
 
 

@@ -64,6 +64,18 @@ def test_a_sink_weighs_the_result_by_the_sigmoid_of_its_distance(device, kernel_
     assert not out[1].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "rope_dim"), [(8, 0), (24, 64), (128, 0)])
+def test_sinks_over_one_bfloat16_cache_however_the_lists_are_split(heads, rope_dim, device):
+    for tokens in (1, 50, 300):
+        case = SparseCase(mla.CacheSpec(1, rope_dim=rope_dim), heads, tokens, 700, device, ragged=True)
+        (plain, plain_lse), sinks = case.expected(), torch.linspace(-5, 15, heads, device=device)
+        out, lse = case.attend(sinks=sinks)
+        weights = torch.sigmoid(plain_lse - sinks)
+        torch.testing.assert_close(out.float(), plain * weights[..., None], rtol=0.02, atol=0.01)
+        torch.testing.assert_close(lse, torch.logaddexp(plain_lse, sinks), rtol=1e-3, atol=4e-3)
+
+
 def test_a_bad_length_in_either_list_is_nan(device):
     case = TwoCacheCase(SPEC, SPEC, 2, 3, (20, 30), device, ragged=True)
     case.lengths[0], case.extra[2][2] = -1, 31
