@@ -2,14 +2,16 @@
 
 import functools
 import json
+from concurrent import futures
 
 import pytest
+import torch
 
 pytest.importorskip("sglang")
 
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
-from ci.models import agreement
+from ci.models import agreement, deepseek_v4
 from tests.sglang_plugin import v4_engines
 from tests.sglang_plugin.v4_engines import ENGINES, MTP
 
@@ -29,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(request, folder):
-    """Starts the engines of all selected tests side by side, and their yardsticks."""
+    """Runs the engines of all selected tests side by side, and their yardsticks."""
     names = {item.callspec.params["name"]: None for item in request.session.items if item.path == request.path}
     jobs = {}
     with processes.side_by_side(4) as pool:
@@ -38,24 +40,30 @@ def result(request, folder):
             for side, engine in ENGINES[name].sides().items():
                 own = folder(name, side)
                 jobs[name, side] = pool.submit(sglang_engine.run, v4_engines.run, engine, model, own, log=own / "log")
-        yield lambda name, side="ours": jobs[name, side].result()
+        futures.wait(jobs.values())  # The reference needs their memory.
+    return lambda name, side="ours": jobs[name, side].result()
 
 
 @each(lambda engine: not engine.is_v41)
-def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result):
-    ours, stock = result(name), result(name, "stock")
-    apart = agreement.distance(ours.completions, stock.completions)
-    print(f"{name}: {ours.agreement}; FlashMLA: {stock.agreement}; apart {apart:.2g}")
-    assert stock.agreement.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
-    assert ours.agreement.gap <= 1.5 * stock.agreement.gap
+def test_answers_are_as_close_to_transformers_as_the_stock_backends(name, result, folder):
+    answers = [result(name, side).completions for side in ("ours", "stock")]
+    reference = deepseek_v4.load_reference(folder(name, "model"), "cuda")
+    (ours, stock), apart = [agreement.compare(reference, side) for side in answers], agreement.distance(*answers)
+    torch.cuda.empty_cache()
+    print(f"{name}: {ours}; FlashMLA: {stock}; apart {apart:.2g}")
+    assert stock.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
+    assert ours.gap <= 1.5 * stock.gap
     assert apart < 0.05  # An FP8 cache makes most of the gap, and both engines have it.
 
 
 @each(lambda engine: engine.is_v41)
-def test_answers_are_near_those_of_the_stock_backend(name, result):
-    apart = agreement.distance(result(name).completions, result(name, "stock").completions)
-    print(f"{name}: {apart:.2g} from FlashMLA")
-    assert apart < 0.1
+def test_answers_are_as_near_to_flashmlas_as_its_two_kernels_are_to_each_other(name, result):
+    """This indexer is random and its keys have four bits, so any other rounding changes the lists."""
+    stock = result(name, "stock").completions
+    ours, own = (agreement.distance(result(name, side).completions, stock) for side in ("ours", "stock-in-place"))
+    print(f"{name}: {ours:.2g} from FlashMLA, whose kernels are {own:.2g} apart")
+    assert own < 0.15, "the stock backend is no yardstick for this checkpoint"
+    assert ours <= 1.5 * own
 
 
 @each(lambda engine: "audit" in engine.sides())
@@ -82,7 +90,7 @@ def test_only_the_core_attends_and_graphs_replay_it(name, result):
     assert ours.launches[KERNEL] - sum(calls.values()) >= ours.events["replay DecodeCudaGraphRunner"] > 0
     assert not [event for event in ours.events if event.startswith("compiled mla_core")]
     assert ("replay PrefillCudaGraphRunner" in ours.events) == ("cuda_graph_backend_prefill" in ENGINES[name].options)
-    for theirs in ("flash_fwd_splitkv_mla", "sparse_attn_fwd", "_dequantize_k_cache"):
+    for theirs in ("flash_fwd_splitkv_mla", "sparse_attn_fwd"):
         assert [any(theirs in kernel for kernel in side.launches) for side in (ours, stock)] == [False, True]
     assert KERNEL not in stock.launches
 

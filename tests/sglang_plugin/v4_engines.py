@@ -3,6 +3,7 @@
 import functools
 import gzip
 import json
+import os
 from collections import Counter
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Engine(NamedTuple):
     options: dict
     is_v41: bool = False  # transformers has no V4.1.
     audits: bool = False
+    unpacks: bool = True  # Else SGLang gives a prefill to the kernel that decodes.
 
     def checkpoint(self, path):
         if self.is_v41:
@@ -45,7 +47,11 @@ class Engine(NamedTuple):
     def sides(self):
         """Itself and its yardsticks. DSpark's drafts are never accepted, so only an audit shows their attention."""
         sides = {"ours": self, "stock": self._replace(options=self.options | {"attention_backend": None})}
-        return sides | ({"audit": self._replace(audits=True)} if self.options == DSPARK else {})
+        if self.options == DSPARK:
+            sides["audit"] = self._replace(audits=True)
+        if self.is_v41:
+            sides["stock-in-place"] = sides["stock"]._replace(unpacks=False)
+        return sides
 
 
 # Flash and Pro as one of eight ranks has them, and whole, as under --enable-dp-attention.
@@ -61,7 +67,6 @@ ENGINES = {
 
 class Result(NamedTuple):
     completions: list
-    agreement: "agreement.Agreement | None"
     tokens_a_step: float
     events: Counter
     launches: Counter  # Of kernels and of graphs, after start-up.
@@ -70,6 +75,7 @@ class Result(NamedTuple):
 def run(engine, model, folder):
     from sglang.srt.entrypoints.engine import Engine as SglangEngine
 
+    os.environ["SGLANG_OPT_FLASHMLA_SPARSE_PREFILL"] = str(engine.unpacks)
     worker = functools.partial(run_scheduler, folder / "events", engine.audits)
     SglangEngine.run_scheduler_process_func = staticmethod(worker)
     llm, completions, steps = sglang_engine.start(model, **OPTIONS | engine.options), [], 0
@@ -82,8 +88,7 @@ def run(engine, model, folder):
     (trace,) = folder.glob("*.trace.json.gz")
     launches = Counter(event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
     events = Counter((folder / "events").read_text().splitlines())
-    gaps = None if engine.is_v41 else agreement.compare(deepseek_v4.load_reference(model, "cuda"), completions)
-    return Result(completions, gaps, len(completions) * (agreement.NEW_TOKENS - 1) / steps, events, launches)
+    return Result(completions, len(completions) * (agreement.NEW_TOKENS - 1) / steps, events, launches)
 
 
 def run_scheduler(events, audits, server_args, *args, **options):
@@ -125,24 +130,21 @@ def run_scheduler(events, audits, server_args, *args, **options):
 
 
 def _audit():
-    """FlashMLA repeats each call. For each window's cache, a tensor keeps a token's largest error, in graphs too."""
-    from sglang.kernels.ops.attention.flash_mla_interface import flash_mla_with_kvcache
+    """FlashMLA repeats each call. For each layer's sinks, a tensor keeps a token's largest error, in graphs too."""
+    from mla_sglang.compressed.backend import FLASHMLA
 
-    from mla_sglang.compressed.backend import Attention
+    worst = {}
 
-    attend, worst = Attention.__call__, {}
-
-    def attend_twice(self, q, attn_sink, **options):
-        got, _ = attend(self, q=q, attn_sink=attn_sink, **options)
-        copies, heads = 64 // len(attn_sink), len(attn_sink)
-        want, _ = flash_mla_with_kvcache(q.repeat(1, 1, copies, 1), attn_sink=attn_sink.repeat(copies), **options)
-        want = want[:, :, :heads].flatten(1).float()
-        errors = (got.flatten(1) - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-6)
-        error = worst.setdefault(options["k_cache"].data_ptr(), errors.new_zeros(1))
+    def attend_twice(hook, original, *, q, attn_sink, **options):
+        answer, heads = hook(original, q=q, attn_sink=attn_sink, **options), len(attn_sink)
+        padded = original(q=torch.cat([q] * (64 // heads), -2), attn_sink=attn_sink.repeat(64 // heads), **options)
+        got, want = (out[..., :heads, :].flatten(1).float() for out in (answer[0], padded[0]))
+        errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-6)
+        error = worst.setdefault(attn_sink.data_ptr(), errors.new_zeros(1))
         error.copy_(torch.cat([errors, error]).max())
-        return got, None
+        return answer
 
-    Attention.__call__ = attend_twice
+    FLASHMLA.update({name: functools.partial(attend_twice, hook) for name, hook in FLASHMLA.items()})
     return worst
 
 

@@ -7,11 +7,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from mla_sglang import NAME, SGLANG_VERSION
 
 
-def apply(hooks: dict[str, Callable]) -> None:
-    """Each key is a path below `sglang.srt`. Its hook takes the original, and then that one's arguments."""
+def apply(hooks: dict[str, Callable], below: str = "sglang.srt") -> None:
+    """Each key is a path `below` a module. Its hook takes the original, and then that one's arguments."""
     for target, hook in hooks.items():
         try:  # `apply_hooks` would only log a failure, and skip a target that another plugin has hooked.
-            HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
+            HookRegistry._apply_target(f"{below}.{target}", [(HookType.AROUND, hook, None)])
         except (ImportError, AttributeError) as error:
             advice = f"install an unmodified sglang=={SGLANG_VERSION}"
             raise RuntimeError(f"{NAME} could not hook {target}: {advice}") from error

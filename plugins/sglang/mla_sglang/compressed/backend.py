@@ -1,7 +1,7 @@
 """DeepSeek-V4 and V4.1: one softmax over a window of recent tokens, entries of a compressed cache, and a sink.
 
-SGLang's layer projects, compresses, selects, writes both caches and lists each token's slots. Its backend then calls
-FlashMLA, and only that call is replaced.
+SGLang projects, compresses, selects, writes both caches and lists each token's slots. Then it calls one of FlashMLA's
+two kernels, and only those calls are replaced.
 """
 
 import functools
@@ -17,55 +17,55 @@ from mla_sglang.compressed import rules
 
 logger = logging.getLogger(__name__)
 
+UNPACKED = mla.CacheSpec(page_size=1, rope_dim=0)
 
-def spec(page_size: int) -> mla.CacheSpec:
-    return mla.CacheSpec(page_size, rope_dim=0, dtype=torch.float8_e4m3fn, format=rules.FORMAT)
-
-
-class Attention:
-    """Is called as `flash_mla_with_kvcache` is. Each token comes as a request of one query, with one head of keys."""
-
-    def __init__(self) -> None:
-        self._caches: dict[int, mla.KVCache] = {}
-
-    def __call__(
-        self,
-        *,
-        q: torch.Tensor,
-        k_cache: torch.Tensor,
-        indices: torch.Tensor,
-        topk_length: torch.Tensor,
-        extra_k_cache: torch.Tensor | None,
-        extra_indices_in_kvcache: torch.Tensor,
-        extra_topk_length: torch.Tensor,
-        attn_sink: torch.Tensor,
-        softmax_scale: float,
-        **_: Any,
-    ) -> tuple[torch.Tensor, None]:
-        window, extra = self._cache(k_cache), None
-        if extra_k_cache is not None:
-            extra = self._cache(extra_k_cache), extra_indices_in_kvcache[:, 0], extra_topk_length
-        out = mla.sparse_attention(
-            q[:, 0], window, indices[:, 0], lengths=topk_length, extra=extra, sinks=attn_sink, scale=softmax_scale
-        )
-        return out[:, None], None
-
-    def _cache(self, pages: torch.Tensor) -> mla.KVCache:
-        """SGLang makes a new view for each call, and a `KVCache` keeps its bound launches."""
-        if (address := pages.data_ptr()) not in self._caches:
-            self._caches[address] = mla.KVCache(spec(pages.shape[1]), pages[:, :, 0].view(torch.uint8))
-        return self._caches[address]
+# A `KVCache` keeps its bound launches, but SGLang makes a new view for each call. So each is found by its address.
+_pools: dict[int, mla.KVCache] = {}
+_scratch: dict[int, mla.KVCache] = {}
 
 
-def replace_flashmla(original: Callable, backend: Any, *args: Any, **options: Any) -> None:
-    """The drafter's backends are built here too, and not by the registry."""
-    original(backend, *args, **options)
-    backend._flash_mla_with_kvcache = Attention()
+def attend_in_place(
+    original: Callable,
+    *,
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    indices: torch.Tensor,
+    topk_length: torch.Tensor,
+    extra_k_cache: torch.Tensor | None,
+    extra_indices_in_kvcache: torch.Tensor,
+    extra_topk_length: torch.Tensor,
+    attn_sink: torch.Tensor,
+    softmax_scale: float,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """For decodes and drafts. Each token comes as a request of one query, with one head of keys."""
+    window, extra = _pool(k_cache), None
+    if extra_k_cache is not None:
+        extra = _pool(extra_k_cache), extra_indices_in_kvcache[:, 0], extra_topk_length
+    out = mla.sparse_attention(
+        q[:, 0], window, indices[:, 0], lengths=topk_length, extra=extra, sinks=attn_sink, scale=softmax_scale
+    )
+    return out[:, None], None
 
 
-def prefill_in_place(original: Callable, backend: Any, batch: Any, *, num_qo_tokens: int) -> bool:
-    """A prefill then makes a decode's call, and unpacks neither cache."""
-    return False
+def attend_unpacked(
+    original: Callable,
+    *,
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    indices: torch.Tensor,
+    topk_length: torch.Tensor,
+    attn_sink: torch.Tensor,
+    sm_scale: float,
+    **_: Any,
+) -> tuple[torch.Tensor, None, None]:
+    """A prefill's many tokens repay unpacking both caches once. `kv` begins a buffer that SGLang may replace."""
+    if (address := kv.data_ptr()) not in _scratch:
+        _scratch.clear()
+        _scratch[address] = mla.KVCache(UNPACKED, kv.new_empty(0).set_(kv.untyped_storage()).view(-1, *kv.shape[1:]))
+    keys = _scratch[address]
+    out = mla.sparse_attention(q, keys, indices[:, 0], lengths=topk_length, sinks=attn_sink, scale=sm_scale)
+    return out, None, None
 
 
 def pad_no_heads(original: Callable, layer: Any, tokens: int) -> int:
@@ -82,11 +82,9 @@ def drop_padding(
     return original(backend, q, k, v, layer, *args, attn_sink=attn_sink, **options)
 
 
-BACKEND = "layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+FLASHMLA: dict[str, Callable] = {"flash_mla_with_kvcache": attend_in_place, "flash_mla_sparse_fwd": attend_unpacked}
 HOOKS: dict[str, Callable] = {
-    f"{BACKEND}.__init__": replace_flashmla,
-    f"{BACKEND}._use_sparse_prefill": prefill_in_place,
-    f"{BACKEND}._forward_attention": drop_padding,
+    "layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend._forward_attention": drop_padding,
     "models.deepseek_v4.MqaAttentionBase._kernel_num_heads": pad_no_heads,
 }
 
@@ -96,13 +94,33 @@ def create(runner: Any, create_stock: Callable[[Any], Any]) -> Any:
     backend = create_stock(runner)
     if not runner.is_draft_worker:
         heads = next(layer.n_local_heads for layer in runner.model.modules() if hasattr(layer, "attn_sink"))
-        _report(spec(backend.token_to_kv_pool.get_swa_key_page_size()), heads, backend.device)
+        _warm_up_prefill(heads, backend.device)
+        _report(_packed(backend.token_to_kv_pool.get_swa_key_page_size()), heads, backend.device)
     return backend
 
 
 @functools.cache
 def _install() -> None:
     hooking.apply(HOOKS)
+    hooking.apply(FLASHMLA, below="sglang.kernels.ops.attention.flash_mla_interface")
+
+
+def _packed(page_size: int) -> mla.CacheSpec:
+    return mla.CacheSpec(page_size, rope_dim=0, dtype=torch.float8_e4m3fn, format=rules.FORMAT)
+
+
+def _pool(pages: torch.Tensor) -> mla.KVCache:
+    if (address := pages.data_ptr()) not in _pools:
+        _pools[address] = mla.KVCache(_packed(pages.shape[1]), pages[:, :, 0].view(torch.uint8))
+    return _pools[address]
+
+
+def _warm_up_prefill(heads: int, device: torch.device) -> None:
+    """A decode's kernels compile as its graphs are captured."""
+    q = torch.zeros(1, heads, UNPACKED.width, dtype=torch.bfloat16, device=device)
+    sinks, no_keys = torch.zeros(heads, device=device), torch.zeros(1, dtype=torch.int32, device=device)
+    keys = mla.KVCache.allocate(UNPACKED, 1, device)
+    mla.sparse_attention(q, keys, no_keys[None], lengths=no_keys, sinks=sinks, scale=1.0)
 
 
 def _report(window: mla.CacheSpec, heads: int, device: torch.device) -> None:
