@@ -22,8 +22,8 @@ FP8 = torch.float8_e4m3fn
 PADDING_SLOT = 0
 # The pool's ways to reach one token, all of which take a page for plain rows.
 ROW_METHODS = ("set_kv_buffer", "set_mla_kv_buffer", "get_mla_kv_buffer", "get_cpu_copy")
-# Heads x queries x keys. Up to here, a prefill loses less on the absorbed path than it saves in launches.
-GRAPH_WORK = 1 << 26
+# Heads x queries x keys. Up to here, an absorbed layer in a graph ends before the host has launched an eager one.
+GRAPH_WORK = 1 << 28
 SLOWER = "on which long prefills are slower"
 
 
