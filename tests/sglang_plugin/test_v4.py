@@ -63,7 +63,7 @@ def test_answers_are_as_near_to_flashmlas_as_its_two_kernels_are_to_each_other(n
     ours, own = (agreement.distance(result(name, side).completions, stock) for side in ("ours", "stock-in-place"))
     print(f"{name}: {ours:.2g} from FlashMLA, whose kernels are {own:.2g} apart")
     assert own < 0.15, "the stock backend is no yardstick for this checkpoint"
-    assert ours <= 1.5 * own
+    assert ours <= 1.5 * own and ours < 0.1
 
 
 @each(lambda engine: "audit" in engine.sides())
