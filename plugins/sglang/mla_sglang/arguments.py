@@ -100,7 +100,7 @@ def check_options(args: Any, step: Callable) -> None:
     settings.fp8_query()  # A mistyped value fails here, before any weights are read.
     of_options = rules.option_refusals(_options(args, model), model, drafter)
     rules.refuse([*of_options, *rules.device_refusals(model, _arch(view)), *_platform_refusals(view, model)])
-    for warning in rules.option_warnings(functools.partial(getattr, view)):
+    for warning in rules.option_warnings(functools.partial(getattr, view), model):
         logging.getLogger(__name__).warning(warning)
     if not rules.drafts_with_mla(drafter) and view.speculative_draft_attention_backend is None:
         declare_resolution(args, NAME, speculative_draft_attention_backend=STOCK_DRAFT_BACKEND)

@@ -47,16 +47,16 @@ COPY_ROWS: dict[str, Any] = {
 }
 
 # These are taken, but no GPU has run them with this backend. The value is the one that turns each off.
-UNTRIED: dict[str, Any] = {
-    "dcp_size": 1,
+UNTRIED: dict[str, Any] = {"enable_flexkv": False, "enable_unified_cache_external_linker": False}
+# Nor has any run these with a model of `KINDS`.
+UNTRIED_INSIDE: dict[str, Any] = UNTRIED | {
+    "disaggregation_mode": "null",
     "enable_encoder_swa_bounded_replay": False,
-    "enable_flexkv": False,
     "enable_hisparse": False,
     "enable_lmcache": False,
     "enable_lora": False,
     "enable_torch_compile": False,
     "enable_two_batch_overlap": False,
-    "enable_unified_cache_external_linker": False,
     "speculative_adaptive": False,
 }
 
@@ -141,10 +141,11 @@ def device_refusals(model: Model, arch: str) -> Iterator[str]:
         yield f"SGLang takes other paths off NVIDIA GPUs: {drop}"
 
 
-def option_warnings(option: Options) -> Iterator[str]:
-    for name, off in UNTRIED.items():
+def option_warnings(option: Options, model: Model) -> Iterator[str]:
+    for name, off in (UNTRIED_INSIDE if model.attention in KINDS else UNTRIED).items():
         if option(name) not in (off, None):
-            yield f"{_flag(name)} has never been run on a GPU with {NAME}: compare its answers with another backend's"
+            what = f"{_flag(name)} has never been run on a GPU with {NAME} and such a model"
+            yield f"{what}: compare its answers with another backend's"
 
 
 def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
