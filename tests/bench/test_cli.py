@@ -251,3 +251,9 @@ def test_bench_prints_the_json_that_it_stores(run, tmp_path):
     assert results["complete"] and results["device"]["name"] == torch.cuda.get_device_name()
     assert [row["table"] for row in results["rows"]] == ["bf16 cache", "fp8 cache"]
     assert "| 16x1 " in run("report", path)[1]
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_manuals_stored_results_open(card, capsys):
+    assert cli.main(["report", str(Path(__file__).parents[2] / "docs" / f"{card}.json")]) == 0
+    assert card.upper() in (text := capsys.readouterr().out) and "### decode: fp8 cache" in text
