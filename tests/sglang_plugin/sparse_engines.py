@@ -29,15 +29,16 @@ def checkpoint(path, **kind):
     return models.edit(path, index_topk=TOP_K, max_position_embeddings=4096)
 
 
-def sharing_drafts(path):
+def sharing_drafts(path, heads=8):
     """As in GLM-5.2, the drafter's later steps take the first one's keys too."""
-    return models.edit(checkpoint(path, glm=True, heads=8), index_share_for_mtp_iteration=True)
+    return models.edit(checkpoint(path, glm=True, heads=heads), index_share_for_mtp_iteration=True)
 
 
 CHECKPOINTS = {
     "v3.2": checkpoint,
     "glm-5": functools.partial(checkpoint, glm=True, heads=8),
     "glm-5.2": sharing_drafts,
+    "glm-5.2-whole": functools.partial(sharing_drafts, heads=64),  # As a rank has it under DP attention.
 }
 PLAN_STREAM = {"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4.0}
@@ -48,6 +49,7 @@ ENGINES = {
     "v3.2-fp8-mtp": Engine("v3.2", FP8 | MTP | EAGER_PREFILL | WIDE_GRAPHS),
     "glm-mtp": Engine("glm-5", MTP | EAGER_PREFILL, PLAN_STREAM),
     "glm-fp8-mtp": Engine("glm-5.2", FP8 | MTP),
+    "glm-whole-mtp": Engine("glm-5.2-whole", MTP),
     "host-cache": Engine("v3.2", FP8 | HOST_CACHE),
     "idle-rank-mtp": Engine("glm-5.2", MTP | EAGER_PREFILL | TWO_ATTENTION_RANKS | {"chunked_prefill_size": 1024}),
     "two-ranks": Engine("v3.2", FP8 | EAGER_PREFILL | TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1}),

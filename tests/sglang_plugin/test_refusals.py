@@ -49,7 +49,7 @@ ARGUMENTS = {
     "DeepSeek-V4, another format": ({"SGLANG_DSV4_KV_LAYOUT": "v41"}, V4, "SGLANG_DSV4_KV_LAYOUT asks for a format"),
     "DeepSeek-V4, deterministic": unsupported("enable_deterministic_inference", **V4),
     "sparse, pooled keys": ({}, model("GlmMoeDsaForCausalLM", **INDEXER, index_kpool=4), "pools its keys"),
-    "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "--dsa-prefill-backend tilelang "),
+    "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "drop --dsa-prefill-backend"),
     "sparse, another prefill": ({}, SPARSE | {"prefill_attention_backend": "dsa"}, "drop --prefill-attention-backend"),
     "sparse, HiSparse": unsupported("enable_hisparse", **SPARSE),
     "sparse, deterministic": unsupported("enable_deterministic_inference", **SPARSE),

@@ -71,7 +71,7 @@ REFUSED = {
     "sparse, another family": ("of its own kind", {}, SPARSE._replace(architecture="KimiK31ForConditionalGeneration")),
     "sparse, float16": ("use --dtype bfloat16", {}, SPARSE._replace(dtype="float16")),
     "sparse, a tree": ("use --speculative-eagle-topk 1", TREE, SPARSE),
-    "sparse, another route": ("--dsa-decode-backend fa3 chooses other kernels", {"dsa_decode_backend": "fa3"}, SPARSE),
+    "sparse, another route": ("itself: drop --dsa-decode-backend", {"dsa_decode_backend": "tilelang"}, SPARSE),
     "sparse, another prefill": ("drop --prefill-attention-backend", {"prefill_attention_backend": "dsa"}, SPARSE),
     "sparse, one phase": (
         "give --attention-backend mla_core, and drop --decode-attention-backend",
@@ -125,6 +125,11 @@ def test_the_advice_takes_a_sparse_model_only_on_hopper(arch):
     advice = rules.advise(SPARSE, arch, "plain", True, 3)
     assert ["off Hopper" in reason for reason in advice["refusals"]] == [True] * (arch != "sm90")
     assert (advice["is_known"], advice["format"]) == (True, "fp8_ds_mla")
+
+
+def test_the_advice_warns_of_slower_prefills_only_over_a_bfloat16_cache():
+    warnings = [rules.advise(SPARSE, "sm90", "plain", fp8, 0)["warning"] for fp8 in (False, True)]
+    assert warnings == [rules.sparse.SLOWER, None]
 
 
 def test_other_layouts_keep_their_lists(monkeypatch):

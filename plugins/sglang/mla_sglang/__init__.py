@@ -27,7 +27,7 @@ def register() -> None:
     """The entry point: makes mla_core the name of an attention backend."""
     try:
         _register()
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise _incompatible(error) from error  # SGLang logs it and goes on.
 
 
@@ -36,14 +36,15 @@ def _register() -> None:
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
 
-    choices.add_attention_backend_choices([NAME])
-    choices.add_deterministic_attention_backend_choices([NAME])
-    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
-    register_attention_backend(NAME)(_create_backend)
     for kind, name in INNER_NAMES.items():
         register_attention_backend(name)(functools.partial(_create_inner_backend, kind, ATTENTION_BACKENDS[name]))
     for step, function in ARGUMENT_STEPS.items():
         register_resolution_hook(step)(functools.partial(_around_step, function))
+    # The name comes last, so that nobody can choose it without its rules.
+    choices.add_attention_backend_choices([NAME])
+    choices.add_deterministic_attention_backend_choices([NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(_create_backend)
 
 
 def _create_backend(runner: Any) -> Any:

@@ -30,7 +30,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "enable_page_major_kv_layout": (False, "it interleaves the layers' rows, in the pool of --enable-unified-memory"),
     "enable_prefill_cp": (False, "it splits a prompt over ranks, and leaves it to the backend to gather the keys"),
     "enable_unified_memory": (False, "its tables hold virtual slots, which the backend would have to translate"),
-    "kv_canary": ("none", "SGLang has no canary for a cache of latents"),
+    "kv_canary": ("none", "SGLang has a canary for no cache of latents but DeepSeek-V4's window, and that is untried"),
     "prefill_only_disable_kv_cache": (False, "it allocates no cache, and this backend writes every key to one"),
     "training_free_loop": (None, "SGLang loops the layers of no MLA model"),
     "use_ray": (False, "Ray's workers load no plugin"),
@@ -55,6 +55,7 @@ UNTRIED_INSIDE: dict[str, Any] = UNTRIED | {
     "enable_hisparse": False,
     "enable_lmcache": False,
     "enable_lora": False,
+    "enable_multi_layer_eagle": False,
     "enable_torch_compile": False,
     "enable_two_batch_overlap": False,
     "speculative_adaptive": False,
@@ -124,7 +125,7 @@ def inner_refusals(option: Options, model: Model) -> Iterator[str]:
         yield f"this model needs one backend for all phases: give --attention-backend {NAME}, and drop {others}"
     for name, default in kind.ROUTES.items():
         if option(name) not in (None, default):
-            yield f"{_flag(name)} {option(name)} chooses other kernels than those of {NAME}: drop it"
+            yield f"{NAME} chooses this model's kernels itself: drop {_flag(name)}"
     if layout != "plain":
         yield f"MLA_CACHE_LAYOUT is {layout}, but SGLang writes this model's cache: unset MLA_CACHE_LAYOUT"
     if page_size not in (None, kind.PAGE_SIZE):
@@ -163,7 +164,7 @@ def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[s
         "flags": " ".join(f"{_flag(name)} {value}" for name, value in options.items()),
         "is_known": model.architecture in (kind.ARCHITECTURES if kind else ANY_LAYOUT),
         "format": kind.cache_format(fp8) if kind else "uniform",
-        "warning": compressed.SLOWER if kind is compressed else None,
+        "warning": kind.SLOWER if kind is compressed or (kind and not fp8) else None,
     }
 
 

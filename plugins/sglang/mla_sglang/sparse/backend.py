@@ -13,7 +13,7 @@ import torch
 
 import mla_core as mla
 from mla_sglang import NAME, hooking
-from mla_sglang.sparse import queries
+from mla_sglang.sparse import queries, rules
 from mla_sglang.sparse.memory import Caches
 
 logger = logging.getLogger(__name__)
@@ -93,5 +93,6 @@ def _warm_up(backend: Any, model: Any) -> None:
     builder = mla.MetadataBuilder(cache.spec, backend.local_num_q_heads, 1, 1, backend.device)
     choice = mla.warm_up(cache, builder, model.dtype, head_dims=(model.qk_nope_head_dim, model.v_head_dim), sparse=True)
     logger.info("%s: the top %d keys; %s", NAME, backend.dsa_index_topk, choice.summary)
-    if choice.warning:
-        logger.warning("%s: %s", NAME, choice.warning)
+    is_slower = builder.heads >= rules.MANY_HEADS and not cache.spec.is_packed
+    for warning in filter(None, (choice.warning, is_slower and rules.SLOWER)):
+        logger.warning("%s: %s", NAME, warning)

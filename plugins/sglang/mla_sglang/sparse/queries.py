@@ -13,8 +13,7 @@ from sglang.srt.runtime_context import get_exec
 
 import mla_core as mla
 from mla_sglang.backend import layers
-
-PADDING_SLOT = 0
+from mla_sglang.backend.attention import PADDING_SLOT
 
 
 def prepare_under_the_indexer(model: Any) -> None:

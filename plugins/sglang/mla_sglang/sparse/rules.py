@@ -16,6 +16,13 @@ ARCHITECTURES = frozenset(
     }
 )
 PAGE_SIZE = 64
+
+MANY_HEADS = 64
+SLOWER = (
+    f"from {MANY_HEADS} heads a rank, a prefill's attention over a bfloat16 cache runs at about 0.95x of FlashMLA's "
+    "speed: time both"
+)
+
 # The flags that choose the backend's kernels, each with its default. The user may give no other value.
 ROUTES: dict[str, Any] = {"dsa_prefill_backend": None, "dsa_decode_backend": None}
 # For each flag, the value that turns it off, and why it has to be off.
