@@ -100,7 +100,7 @@ class Backend(AttentionBackend):
             dtype,
             decode_len=decode_len,
             q_scale=self.q_scale,
-            rotary=_rotary(layer.module) if layer.is_shared else None,
+            rotary=layers.rotary(layer.module) if layer.is_shared else None,
             head_dims=self.head_dims if prefills else None,
             length_dtype=torch.int64,
             return_lse=self.shard is not None,
@@ -189,7 +189,7 @@ class Backend(AttentionBackend):
             k_rope.squeeze(1),
             q,
             q_rope,
-            rotary=None if cos_sin_cache is None else _table_rotary(cos_sin_cache, is_neox),
+            rotary=None if cos_sin_cache is None else layers.table_rotary(cos_sin_cache, is_neox),
             positions=forward_batch.positions[:tokens],
             q_scale=self.q_scale,
             q_factor=None if llama_4_scaling is None else llama_4_scaling.flatten()[:tokens],
@@ -227,7 +227,7 @@ class Backend(AttentionBackend):
 
         The result travels on as the values, without keys, and `forward_extend` hands it back.
         """
-        cache, k_rope, rotary = self.cache(layer.attn_mqa), k_pe.squeeze(1), _rotary(layer)
+        cache, k_rope, rotary = self.cache(layer.attn_mqa), k_pe.squeeze(1), layers.rotary(layer)
         slots, plan = self.forward_metadata.own_slots(forward_batch), self.forward_metadata.extend_plan
         mla.update_cache_(cache, slots, kv_a, k_rope, q_pe, rotary=rotary, positions=positions, skip_slot=PADDING_SLOT)
         if scaling := self.query_scaling:  # SGLang hands it to the absorbed path alone.
@@ -270,17 +270,6 @@ def replace_row_methods(pool: Any, move: Callable[[torch.Tensor, torch.Tensor], 
     if missing := [name for name in methods if not hasattr(pool, name)]:
         raise AttributeError(f"{type(pool).__name__} has no {', '.join(missing)}")
     vars(pool).update(methods)
-
-
-def _rotary(layer: Any) -> mla.Rotary | None:
-    rope = layer.rotary_emb
-    return None if rope is None else _table_rotary(rope.cos_sin_cache, rope.is_neox_style)
-
-
-@functools.lru_cache(maxsize=4)
-def _table_rotary(cos_sin: torch.Tensor, is_neox: bool) -> mla.Rotary:
-    """A model's layers share one table, which SGLang replaces to lengthen or convert it."""
-    return mla.Rotary(cos_sin, style="neox" if is_neox else "gptj")
 
 
 def _key_scale(layer: Any, device: str) -> Any:

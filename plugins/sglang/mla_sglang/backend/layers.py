@@ -4,6 +4,7 @@ A *shared* layer is SGLang's `DeepseekV2AttentionMLA`, which the plugin hooks: t
 Any other rotates and absorbs by itself, and so has only the absorbed path.
 """
 
+import functools
 import inspect
 from collections.abc import Iterator
 from types import CodeType
@@ -15,6 +16,7 @@ from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang.srt.layers.rotary_embedding.rope_variant import DeepseekScalingRotaryEmbedding
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 
+import mla_core as mla
 from mla_sglang import NAME
 
 # These do no more than look a position up in `cos_sin_cache`. Their subclasses may.
@@ -52,6 +54,17 @@ def find(model: Any) -> list[Layer]:
     """A module's first `RadixAttention` is the absorbed one. `refusals` checks that."""
     firsts = ((module, next(_attentions(module), None)) for module in model.modules())
     return [Layer(module, attention) for module, attention in firsts if attention is not None]
+
+
+def rotary(module: Any) -> mla.Rotary | None:
+    rope = module.rotary_emb
+    return None if rope is None else table_rotary(rope.cos_sin_cache, rope.is_neox_style)
+
+
+@functools.lru_cache(maxsize=4)
+def table_rotary(cos_sin: torch.Tensor, is_neox: bool) -> mla.Rotary:
+    """A model's layers share one table, which SGLang replaces to lengthen or convert it."""
+    return mla.Rotary(cos_sin, style="neox" if is_neox else "gptj")
 
 
 def query_scaling(model: Any) -> Any:
