@@ -73,7 +73,9 @@ ENGINES = {
     "kimi-no-buffer": Engine("kimi", KIMI | NO_OVERLAP | {"mamba_radix_cache_strategy": "no_buffer"}, REFERENCE),
     "kimi-k3": Engine("kimi-k3", EAGER_PREFILL | KIMI | NO_OVERLAP | {"language_model_only": True}, REFERENCE),
     "kimi-k25": Engine("deepseek-k25", TEXT_ONLY, SHUFFLED),
-    "two-ranks": Engine("12-heads", TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": SMALL_PAGE}, SEGMENTED),
+    "two-ranks": Engine(
+        "12-heads", TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1, "page_size": SMALL_PAGE}, SEGMENTED
+    ),
     "idle-rank-mtp": Engine("mtp", MTP | TWO_ATTENTION_RANKS, REFERENCE),
     "idle-rank-tree": Engine("mtp", TREE | TWO_ATTENTION_RANKS | {"page_size": 2}, SEGMENTED),
     "two-stages": Engine("glm", TWO_RANKS | {"pp_size": 2}, SHUFFLED),

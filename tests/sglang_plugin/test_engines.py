@@ -200,13 +200,14 @@ def test_settings_take_effect_and_every_path_is_met(name, outcome):
 
 
 PROJECTED = ("plain", "segmented-mtp", "plain-tree", "shuffled-fp8", "fp8-query", "kimi", "mistral-small-4")
-LEFT_TO_SGLANG = ("deterministic", "fp8-weights", "lora", "dcp", "minicpm3")
+DEQUANTISED = ("fp8-weights",)  # SGLang holds the halves of a block-scaled kv_b_proj in bfloat16.
+LEFT_TO_SGLANG = ("deterministic", "lora", "dcp", "minicpm3")
 
 
-@each(*PROJECTED, *LEFT_TO_SGLANG)
+@each(*PROJECTED, *DEQUANTISED, *LEFT_TO_SGLANG)
 def test_the_core_takes_only_plain_up_projections(name, outcome):
     is_measured = not ON_GPU or torch.cuda.get_device_capability() == (9, 0)
-    assert ("projected" in outcome(name).events) == (name in PROJECTED and is_measured)
+    assert ("projected" in outcome(name).events) == (name not in LEFT_TO_SGLANG and is_measured)
 
 
 @pytest.mark.gpu
