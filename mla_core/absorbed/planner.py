@@ -69,7 +69,8 @@ class Planner:
         elif mode.sharing:
             sharing.deal(plan, self.groups, Room(*self.room), config, requests, mode, page_table, self.spec.page_size)
         else:
-            launch(plan_balanced, (config.workers,), self.device, *arguments, num_warps=tuning.PLAN_WARPS)
+            paces = constants(tuning.PACES)
+            launch(plan_balanced, (config.workers,), self.device, *arguments, paces, num_warps=tuning.PLAN_WARPS)
 
 
 def partial_rows(config: PlanConfig, heads: int, max_tokens: int, batch_invariant: bool, share_prefixes: bool) -> int:

@@ -9,7 +9,7 @@ from mla_core.kernels.plan.groups import LEVELS, Groups, choose_levels, count_me
 from mla_core.kernels.plan.requests import Requests
 from mla_core.kernels.plan.sharing import Room, plan_sharing
 from mla_core.runtime.launch import constants, launch
-from mla_core.tuning.decode import PLAN_WARPS
+from mla_core.tuning.decode import PACES, PLAN_WARPS
 
 MAX_SHARERS = 2048  # Every request is compared with every other.
 MAX_SHARED_ROWS = 16384  # Each takes two rows of partials.
@@ -65,5 +65,5 @@ def deal(
         launch(choose_levels, (size,), device, size, *tables, num_warps=PLAN_WARPS)
         launch(count_members, (size,), device, size, groups, num_warps=PLAN_WARPS)
     launch(list_groups, (1,), device, size, room.max_rows, groups, fixed, num_warps=PLAN_WARPS)
-    arguments = (*step, plan, fixed, groups, *room._replace(sharers=size))
+    arguments = (*step, plan, fixed, constants(PACES), groups, *room._replace(sharers=size))
     launch(plan_sharing, (config.workers,), device, *arguments, num_warps=PLAN_WARPS)

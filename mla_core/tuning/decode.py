@@ -11,8 +11,8 @@ import torch
 
 from mla_core.formats.spec import CacheSpec
 from mla_core.kernels.combine.invariant import InvariantCombineConfig
-from mla_core.kernels.combine.splits import VECTOR, CombineConfig
-from mla_core.kernels.plan.balanced import PlanConfig
+from mla_core.kernels.combine.splits import VECTOR, CombineConfig, SharedTile
+from mla_core.kernels.plan.balanced import Paces, PlanConfig
 from mla_core.kernels.plan.invariant import MAX_SPLITS
 from mla_core.runtime.checks import FP8
 from mla_core.runtime.devices import Device
@@ -22,6 +22,10 @@ START_COST = 2  # Of a piece, in tiles.
 # A plan's `group_cost` and `row_cost`. Hopper's are fitted to `mla-core bench sharing-cost`. With `mma.sync`, 64 rows
 # take twice as long as 16. The interpreter's let short prefixes be shared.
 SHARING_COSTS = {"16-bit": (1.15, 0.28), "fp8": (1.3, 0.28), "portable": (2.0, 0.28), "interpreter": (1.1, 0.0)}
+# A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
+PACES = Paces(alone=1.5, team_wait=0.1)
+# The merge's tiles for shared rows, and the pieces of a row from which it takes the second and the third.
+SHARED_TILES, SHARED_STEPS = (SharedTile(64, 8), SharedTile(32, 16), SharedTile(8, 64)), (8, 24)
 PLAN_WARPS = 4
 INVARIANT_WARPS = 1  # Of the batch-invariant plan, and of its merge.
 WAVE_ROWS = 4096  # Of a batch-invariant call. Smaller waves take less scratch, and leave the GPU idle more often.
@@ -99,8 +103,9 @@ def with_combine(attend: Any, partial_dtype: torch.dtype, shape: Shape, plan: Pl
     rows = _round_rows(shape.request_rows, plan) if attend.few_rows else attend.rows
     levels = (plan.workers - 1).bit_length()
     warps, registers = (1, 128) if rows == 64 else (2, 80)
-    combine = CombineConfig(max(512, 1 << levels), attend.rows, plan.block_rows, levels, warps, registers)
-    programs = math.ceil(2 * rows * shape.spec.value_width / VECTOR.value / combine.vectors)
+    vectors = max(512, 1 << levels)
+    combine = CombineConfig(vectors, attend.rows, plan.block_rows, levels, warps, registers, SHARED_TILES, SHARED_STEPS)
+    programs = math.ceil(2 * rows * shape.spec.value_width / VECTOR.value / vectors)
     return DecodeConfig(plan, attend, combine, programs, partial_dtype)
 
 

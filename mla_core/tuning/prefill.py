@@ -34,7 +34,8 @@ def hopper(key_width: int, own_width: int, value_width: int) -> HopperPrefillCon
     if block < 32 or key_width > 256 or value_width not in (64, 128, 256):
         return None
     keys = 128 if key_width <= 192 and value_width <= 128 else 64
-    return HopperPrefillConfig(keys, block, key_width // block, own_width // block)
+    blocks, own_blocks = key_width // block, own_width // block
+    return HopperPrefillConfig(keys, block, blocks, own_blocks, attender_registers=240, loader_registers=24)
 
 
 @functools.cache

@@ -22,6 +22,13 @@ from mla_core.kernels.common.shared_rows import read_shared_row
 VECTOR = tl.constexpr(8)
 
 
+class SharedTile(NamedTuple):
+    """What a program loads at once of a shared row."""
+
+    vectors: int  # Or all of a narrower row's.
+    pieces: int
+
+
 class CombineConfig(NamedTuple):
     vectors: int  # In a program's tile.
     rows: int  # The most that the attention kernel computes of a block.
@@ -29,6 +36,8 @@ class CombineConfig(NamedTuple):
     levels: int  # A block has at most 2**levels pieces.
     warps: int
     registers: int
+    shared_tiles: tuple[SharedTile, SharedTile, SharedTile]  # For rows in few, more and many pieces.
+    shared_steps: tuple[int, int]  # The pieces at which "more" and "many" begin.
 
 
 class Indices(NamedTuple):
@@ -65,12 +74,12 @@ def combine(
     if SHARING and rows > 0:
         # The fewer the shared rows, the more workers have a piece of each. A request's own keys add about two.
         expected, where = tl.num_programs(0) * config.block_rows // rows + 2, (plan, rows, heads, total_rows)
-        if expected < 8:
-            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 64), 8), config)
-        elif expected < 24:
-            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 32), 16), config)
+        if expected < config.shared_steps[0]:
+            _merge_shared(*where, out, scale, _shared_indices(make_indices, config.shared_tiles[0], out.width), config)
+        elif expected < config.shared_steps[1]:
+            _merge_shared(*where, out, scale, _shared_indices(make_indices, config.shared_tiles[1], out.width), config)
         else:
-            _merge_shared(*where, out, scale, make_indices(min(out.width // VECTOR, 8), 64), config)
+            _merge_shared(*where, out, scale, _shared_indices(make_indices, config.shared_tiles[2], out.width), config)
     _clear_padding(heads, total_rows, out, worker, make_indices(out.width // VECTOR, 1))
     # Programs with nothing to do leave early and make room. One stays: this kernel must not end before the last.
     if tl.program_id(0) + tl.program_id(1) == 0:
@@ -122,6 +131,11 @@ def _merge_vectors(
     real = tl.sum(parts.to(tl.float32) * weights[:, :, None], 1)[:, None, :]
     operands.finish_values(out, heads, (block.row + row)[:, :, None], column, real, live[:, :, None])
     operands.finish_lse(out, block.row + row, softmax.log2_sum(state), live & (start == 0))
+
+
+@triton.jit
+def _shared_indices(make_indices: tl.constexpr, tile: SharedTile, WIDTH: tl.constexpr) -> Indices:
+    return make_indices(min(WIDTH // VECTOR, tile.vectors), tile.pieces)
 
 
 @triton.jit

@@ -5,7 +5,6 @@ one of them reads a tile from memory and the others find it in L2. A team's wort
 
 All bands are laid end to end on a line, each as its tiles and then a gap that stands for the cost of starting a
 piece. Team t takes the t-th equal range of that line. Each program finds the range of one worker by itself.
-
 Under a causal mask, the earlier bands of a long query leave out the tiles that none of their rows sees.
 """
 
@@ -34,6 +33,13 @@ class PlanConfig(NamedTuple):
     row_cost: float  # Of the partials of a row that shares, likewise.
 
 
+class Paces(NamedTuple):
+    """A worker's time for a tile, where its arithmetic alone takes 1."""
+
+    alone: float
+    team_wait: float  # In a team of n, the time is 1 + team_wait / n.
+
+
 class WorkerRange(NamedTuple):
     """One worker's part of the line."""
 
@@ -41,14 +47,6 @@ class WorkerRange(NamedTuple):
     member: tl.tensor
     team_size: tl.tensor
     length: tl.tensor
-
-
-class Bands(NamedTuple):
-    """A request's bands, or those of a vector of requests."""
-
-    count: tl.tensor
-    extent: tl.tensor  # The last one's tiles, and the gap.
-    run: tl.tensor  # Going back from the last but one, every so many bands are a tile shorter.
 
 
 class Cut(NamedTuple):
@@ -80,10 +78,11 @@ def plan_balanced(
     mode: Mode,
     plan: tl.tensor,
     config: PlanConfig,
+    paces: Paces,
 ) -> None:
     bounds, ordered = (max_tokens, max_query_len, max_length), count_ordered(query_starts, size, max_offset)
     requests = Requests(kv_lens, query_starts, size, heads, *bounds, rule, origin, max_offset, ordered)
-    first, last = deal_line(requests, mode, config, plan, config.workers, read, write_cut)
+    first, last = deal_line(requests, mode, config, paces, plan, config.workers, read, write_cut)
     pieces.write_worker(plan, tl.program_id(0), Worker(first, last, *live_rows(requests)))
     publish()
 
@@ -93,6 +92,7 @@ def deal_line(
     requests: tl.tuple,
     mode: Mode,
     config: PlanConfig,
+    paces: Paces,
     plan: tl.tensor,
     first_record: tl.tensor,
     read: tl.constexpr,
@@ -103,7 +103,7 @@ def deal_line(
     `requests` is any tuple with a `size`. `read` and `write` are as `requests.read` and `write_cut`.
     """
     worker = tl.program_id(0)
-    team_size, line, total, longest = _form_teams(requests, mode, config, read)
+    team_size, line, total, longest = _form_teams(requests, mode, config, paces, read)
     teams = config.workers // team_size
     own = WorkerRange(worker // team_size, worker % team_size, team_size, _share(line, teams, total, longest, config))
     begin = own.team * own.length
@@ -177,7 +177,7 @@ def _first_lane(own: WorkerRange, config: PlanConfig) -> tl.tensor:
 
 
 @triton.jit
-def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.constexpr) -> tl.tuple:
+def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, paces: Paces, read: tl.constexpr) -> tl.tuple:
     """The team size that finishes first, the length of its line, its number of bands, and the longest one's tiles."""
     sizes = 1 + tl.arange(0, MAX_TEAM)
     lines, counts = tl.zeros(sizes.shape, tl.int64), tl.zeros(sizes.shape, tl.int32)
@@ -188,8 +188,7 @@ def _form_teams(requests: tl.tuple, mode: Mode, config: PlanConfig, read: tl.con
         bands = _bands(request, config, sizes[:, None])
         lines += tl.sum(_start(bands, bands.count), 1)
         counts += tl.sum(bands.count, 1)
-    # A lone worker waits for memory, a pair almost never does, and beyond that fewer reads only break ties.
-    pace = tl.where(sizes == 1, 1.5, 1.0 + 0.1 / sizes)
+    pace = tl.where(sizes == 1, paces.alone, 1.0 + paces.team_wait / sizes)
     teams = tl.full([], config.workers, tl.int32) // sizes
     best = sizes == 1 + tl.argmin(lines.to(tl.float32) * pace / tl.maximum(teams, 1e-9), 0)
     line = tl.sum(tl.where(best, lines, 0)) - config.start_cost  # The last gap starts nothing.
@@ -228,6 +227,14 @@ def _seek(
         is_behind = position + _start(bands, middle) <= target
         band, beyond = tl.where(is_behind, middle, band), tl.where(is_behind, beyond, middle)
     return index, position + _start(bands, band), band, count + band
+
+
+class Bands(NamedTuple):
+    """A request's bands, or those of a vector of requests."""
+
+    count: tl.tensor
+    extent: tl.tensor  # The last one's tiles, and the gap.
+    run: tl.tensor  # Going back from the last but one, every so many bands are a tile shorter.
 
 
 @triton.jit

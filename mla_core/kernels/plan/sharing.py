@@ -20,7 +20,7 @@ from mla_core.kernels.common import pieces
 from mla_core.kernels.common.pdl import publish
 from mla_core.kernels.common.pieces import GROUP_ROW, TILE, Mode, Piece, Sharing, SplitBlock, Worker
 from mla_core.kernels.common.shared_rows import record_of
-from mla_core.kernels.plan.balanced import Cut, PlanConfig, deal_line, split_block, write_cut
+from mla_core.kernels.plan.balanced import Cut, Paces, PlanConfig, deal_line, split_block, write_cut
 from mla_core.kernels.plan.groups import Groups
 from mla_core.kernels.plan.requests import Request, Requests, count_ordered, live_rows, read
 
@@ -57,6 +57,7 @@ def plan_sharing(
     mode: Mode,
     plan: tl.tensor,
     config: PlanConfig,
+    paces: Paces,
     groups: Groups,
     sharers: tl.tensor,
     max_rows: tl.tensor,
@@ -68,8 +69,8 @@ def plan_sharing(
     room, count = Room(sharers, max_rows, group_records, own_records), tl.load(groups.totals)
     sharers = tl.where(count > 0, sharers, 0)
     of_groups, of_requests = Line(count, requests, groups, room, sharers), Line(size, requests, groups, room, sharers)
-    first, turn = deal_line(of_groups, mode, config, plan, group_records, _read_group, _write_group)
-    second, last = deal_line(of_requests, mode, config, plan, own_records, _read_own, _write_own)
+    first, turn = deal_line(of_groups, mode, config, paces, plan, group_records, _read_group, _write_group)
+    second, last = deal_line(of_requests, mode, config, paces, plan, own_records, _read_own, _write_own)
     if tl.program_id(0) >= config.workers // 2:
         first, turn, second, last = second, last, first, turn
     pieces.write_worker(plan, tl.program_id(0), Worker(first, turn + last - second, *live_rows(requests)))

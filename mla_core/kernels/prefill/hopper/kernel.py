@@ -14,8 +14,10 @@ from mla_core.kernels.common.rows import Rows
 from mla_core.kernels.prefill.hopper.attender import attend
 from mla_core.kernels.prefill.hopper.loader import load
 from mla_core.kernels.prefill.hopper.shared import (
+    ATTENDER_WARPS,
     FIELDS,
     HALF,
+    LOADER_WARPS,
     HopperPrefillConfig,
     Shared,
     new_channel,
@@ -54,6 +56,6 @@ def hopper_prefill(
             (attend, (shared, batch, out, lse, scale, 1)),
             (load, (shared, batch, q, k, k_rope, v, config)),
         ],
-        [4, 1],
-        [240, 24],
+        [ATTENDER_WARPS, LOADER_WARPS],
+        [config.attender_registers, config.loader_registers],
     )

@@ -8,12 +8,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mla_core.kernels.common.rows import is_regular, rows_of
 from mla_core.kernels.prefill.hopper.kernel import hopper_prefill
-from mla_core.kernels.prefill.hopper.shared import HALF, HopperPrefillConfig
+from mla_core.kernels.prefill.hopper.shared import ATTENDER_WARPS, HALF, HopperPrefillConfig
 from mla_core.kernels.prefill.operands import Operands
 from mla_core.kernels.prefill.schedule import PrefillBatch
 from mla_core.runtime.launch import constants, launch
 
-REGISTERS = 168  # At entry. The kernel's three warpgroups then trade them, for 240, 240 and 24.
 NEEDS = (
     "the Hopper kernel needs key widths that are multiples of 32, up to 256, a value width of 64, 128 or 256, and "
     "tensors that start at a multiple of 16 bytes, with strides that are positive multiples of 16 elements "
@@ -31,7 +30,8 @@ def attend(
     workers: int, batch: PrefillBatch, operands: Operands, lse: torch.Tensor, scale: float, config: HopperPrefillConfig
 ) -> None:
     arguments = (*_descriptors(*operands[:4], config), rows_of(operands.out), lse, scale, *batch, constants(config))
-    launch(hopper_prefill, (workers,), lse.device, *arguments, num_warps=4, maxnreg=REGISTERS, launch_pdl=True)
+    options = {"num_warps": ATTENDER_WARPS.value, "maxnreg": config.registers_at_entry, "launch_pdl": True}
+    launch(hopper_prefill, (workers,), lse.device, *arguments, **options)
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from mla_core.kernels.sm90.ring import Turn
 ROWS = gl.constexpr(128)
 HALF = gl.constexpr(64)
 STAGES = gl.constexpr(2)
+ATTENDER_WARPS = gl.constexpr(4)  # A warpgroup, as wgmma needs.
+LOADER_WARPS = gl.constexpr(1)
 FIELDS = gl.constexpr(len(QueryTile._fields))
 
 
@@ -22,6 +24,13 @@ class HopperPrefillConfig(NamedTuple):
     block_width: int  # Queries and keys are cut into blocks of this many columns.
     blocks: int
     own_blocks: int  # The blocks of `k`. The rest come from `k_rope`.
+    attender_registers: int
+    loader_registers: int
+
+    @property
+    def registers_at_entry(self) -> int:
+        """The three warpgroups start with equal shares, which they then trade."""
+        return (2 * self.attender_registers + self.loader_registers) // 3
 
 
 class Channel(NamedTuple):
