@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -26,7 +27,24 @@ from mla_core.tuning import decode as tuning
 
 Queries = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-NO_LISTS = Lists()
+
+
+class Inputs(NamedTuple):
+    """What an attention kernel reads. A dense call follows `batch.plan`; for `lists`, the kernel makes the plan."""
+
+    batch: Batch
+    query: Query
+    cache: KVCache
+    lists: Lists = Lists()
+
+
+class Options(NamedTuple):
+    """The keywords by which a caller says what the result is to be, and where the call may write."""
+
+    out: torch.Tensor | None
+    return_lse: bool
+    w_uv: torch.Tensor | None
+    workspace: torch.Tensor | None
 
 
 def parts_of(q: Queries) -> tuple[torch.Tensor, ...]:
@@ -58,11 +76,9 @@ def check_query(q: Queries, cache: KVCache, heads: int | str, scale: float, q_sc
     return Query(latent, rope, rope_start, q_scale, scale)
 
 
-def check_outputs(
-    q: Queries, cache: KVCache, w_uv: torch.Tensor | None, out: torch.Tensor | None, workspace: torch.Tensor | None
-) -> None:
+def check_options(q: Queries, cache: KVCache, options: Options) -> None:
     """Checks what the call writes, but for the workspace's size, which only kernels need."""
-    first = parts_of(q)[0]
+    first, (out, _, w_uv, workspace) = parts_of(q)[0], options
     if w_uv is not None:
         projection.check_w_uv(w_uv, first, cache)
     if workspace is not None:
@@ -83,11 +99,10 @@ def run_reference(
     q: Queries,
     cache: KVCache,
     q_scale: Scale,
-    w_uv: torch.Tensor | None,
-    out: torch.Tensor | None,
-    return_lse: bool,
+    options: Options,
 ) -> Result:
     """The result by `reference`, which takes the real query in one tensor."""
+    out, return_lse, w_uv, _ = options
     out = empty_result(q, cache, w_uv) if out is None else out
     result, lse = reference(torch.cat([part.float() for part in parts_of(q)], -1) * q_scale)
     out.copy_(result if w_uv is None else per_head(result, w_uv))
@@ -95,13 +110,10 @@ def run_reference(
 
 
 def run_projected(
-    attend: Callable[[torch.Tensor | None], Result],
-    q: Queries,
-    cache: KVCache,
-    w_uv: torch.Tensor | None,
-    out: torch.Tensor | None,
+    attend: Callable[[torch.Tensor | None], Result], q: Queries, cache: KVCache, options: Options
 ) -> Result:
     """`attend(out)`; or, with `w_uv`, attends into scratch and projects that."""
+    out, w_uv = options.out, options.w_uv
     if w_uv is None:
         return attend(out)
     latents = allocate((*parts_of(q)[0].shape[:2], cache.spec.value_width), w_uv.dtype, cache.device)
@@ -111,59 +123,32 @@ def run_projected(
     return (out, result[1]) if isinstance(result, tuple) else out
 
 
-def run_kernels(
-    shape: tuning.Shape,
-    query: Query,
-    cache: KVCache,
-    planner: Planner,
-    batch: Batch,
-    out: torch.Tensor | None,
-    workspace: torch.Tensor | None,
-    return_lse: bool,
-    lists: Lists = NO_LISTS,
-    w_uv: torch.Tensor | None = None,
-) -> Result:
-    """Attends by `batch.plan`, or to `lists`, for which the kernel plans. It allocates after its last check."""
-    device, (tokens, heads, _), value_width = cache.device, query.latent.base.shape, cache.spec.value_width
-    latents = out if w_uv is None else None  # Where attention leaves its result.
-    family = _choose_family(shape._replace(regular=are_regular(query, latents, cache)), planner, batch.mode.whole)
+def run_kernels(shape: tuning.Shape, planner: Planner, inputs: Inputs, options: Options) -> Result:
+    """Attends, merges, and projects if there is a `w_uv`. It allocates after its last check."""
+    batch, query, cache, lists = inputs
+    (tokens, heads, _), w_uv = query.latent.base.shape, options.w_uv
+    regular = are_regular(query, options.out if w_uv is None else None, cache)
+    family = _choose_family(shape._replace(regular=regular), planner, batch.mode.whole)
     config = family.config(shape, planner.config, planner.gpu)
-    size = scratch_bytes(planner.partial_rows, value_width, config.partial_dtype)
-    if workspace is not None and workspace.nbytes < size:
-        raise ValueError(f"workspace has {workspace.nbytes} bytes; this call needs {size} (see workspace_bytes)")
 
-    plan_size = 4 * RECORD.value * list_records(planner.config, heads, tokens) if batch.mode.sparse else 0
-    scratch = _as_bytes(allocate((size + plan_size,), torch.uint8, device) if workspace is None else workspace)
-    dtype = _result_dtype(shape.query_dtype) if w_uv is None else w_uv.dtype
-    if latents is None:
-        latents = allocate((tokens, heads, value_width), dtype, device)
-    if out is None:
-        out = latents if w_uv is None else allocate((tokens, heads, w_uv.shape[2]), dtype, device)
-    lse = allocate((tokens, heads), torch.float32, device) if return_lse else None
-    partials = scratch[:size].view(config.partial_dtype)
-    output = Output(rows_of(latents), lse, partials, planner.partial_rows, constants(value_width))
+    partials, batch = _divide_scratch(planner, batch, config.partial_dtype, options.workspace)
+    latents, out, lse = _result_tensors(inputs, shape.query_dtype, options)
+    output = Output(rows_of(latents), lse, partials, planner.partial_rows, constants(cache.spec.value_width))
+    result = out if lse is None else (out, lse)
 
     if planner.batch_invariant:
-        for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
-            of_wave = batch._replace(plan=batch.plan[wave])
-            family.attend(of_wave, lists, query, cache, output, config)
-            _combine_wave(of_wave, cache, output, planner, first, min(tokens - first, planner.wave_tokens))
+        _attend_in_waves(family, config, planner, inputs, output)
     elif tokens:
-        if batch.mode.sparse:  # Its plan goes behind the partials, and so is as safe as they are in any stream.
-            fits = len(scratch) >= size + plan_size
-            room = scratch[size : size + plan_size] if fits else allocate((plan_size,), torch.uint8, device)
-            batch = batch._replace(plan=room.view(torch.int32))
         family.attend(batch, lists, query, cache, output, config)
-        if not batch.mode.whole and w_uv is not None:
-            requests = math.ceil(tokens * heads / max(shape.request_rows, heads))
-            if tiles := family.merge_tiling(tokens, requests, w_uv.shape, planner.gpu):
-                projection.merge_and_project(family, batch, cache, output, w_uv, out, config, tiles)
-                return out if lse is None else (out, lse)
         if not batch.mode.whole:
+            requests = math.ceil(tokens * heads / max(shape.request_rows, heads))
+            if w_uv is not None and (tiles := family.merge_tiling(tokens, requests, w_uv.shape, planner.gpu)):
+                projection.merge_and_project(family, batch, cache, output, w_uv, out, config, tiles)
+                return result
             family.combine(batch, cache, output, config)
     if w_uv is not None:
         projection.project(latents, w_uv, out)
-    return out if lse is None else (out, lse)
+    return result
 
 
 def are_regular(query: Query, out: torch.Tensor | None, *caches: KVCache) -> bool:
@@ -181,10 +166,6 @@ def _result_dtype(query_dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if query_dtype == FP8 else query_dtype
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)
-
-
 def _choose_family(shape: tuning.Shape, planner: Planner, whole: bool) -> families.Family:
     """Warns where strides or alignment cost a faster family. `choose_decode` reports every other obstacle."""
     family, obstacles = families.choose(shape, planner.gpu, planner.kernels)
@@ -198,9 +179,50 @@ def _choose_family(shape: tuning.Shape, planner: Planner, whole: bool) -> famili
     return family
 
 
-def _combine_wave(batch: Batch, cache: KVCache, out: Output, planner: Planner, first_token: int, tokens: int) -> None:
-    heads, config = batch.heads, tuning.invariant_combine_config(cache.spec)
-    grid = (tokens * heads, cache.spec.value_width // config.columns)
-    wave = (planner.split_counts, first_token * heads, planner.wave_tokens * heads)
-    arguments = (batch.plan, heads, *wave, out, cache.pool.scale, constants(config))
-    launch(combine_invariant, grid, cache.device, *arguments, **planner.gpu.options(tuning.INVARIANT_WARPS))
+def _divide_scratch(
+    planner: Planner, batch: Batch, dtype: torch.dtype, workspace: torch.Tensor | None
+) -> tuple[torch.Tensor, Batch]:
+    """Room for partials of `dtype`, and the batch with room for its plan if it has none.
+
+    A sparse call's plan goes behind the partials where it fits, and so is as safe as they are in any stream.
+    """
+    device, size = planner.device, scratch_bytes(planner.partial_rows, planner.spec.value_width, dtype)
+    if workspace is not None and workspace.nbytes < size:
+        raise ValueError(f"workspace has {workspace.nbytes} bytes; this call needs {size} (see workspace_bytes)")
+    records = list_records(planner.config, batch.heads, batch.total_rows // batch.heads) if batch.mode.sparse else 0
+    end = size + 4 * RECORD.value * records
+    scratch = allocate((end,), torch.uint8, device) if workspace is None else workspace.view(-1).view(torch.uint8)
+    if batch.mode.sparse:
+        room = scratch[size:end] if len(scratch) >= end else allocate((end - size,), torch.uint8, device)
+        batch = batch._replace(plan=room.view(torch.int32))
+    return scratch[:size].view(dtype), batch
+
+
+def _result_tensors(
+    inputs: Inputs, query_dtype: torch.dtype, options: Options
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Where attention leaves its result; the call's `out`, which is the same unless there is a `w_uv`; and the LSE."""
+    (tokens, heads, _), cache, (out, return_lse, w_uv, _) = inputs.query.latent.base.shape, inputs.cache, options
+    shape, device = (tokens, heads, cache.spec.value_width), cache.device
+    if w_uv is None:
+        latents = out = allocate(shape, _result_dtype(query_dtype), device) if out is None else out
+    else:
+        latents = allocate(shape, w_uv.dtype, device)
+        out = allocate((tokens, heads, w_uv.shape[2]), w_uv.dtype, device) if out is None else out
+    return latents, out, allocate((tokens, heads), torch.float32, device) if return_lse else None
+
+
+def _attend_in_waves(
+    family: families.Family, config: tuning.DecodeConfig, planner: Planner, inputs: Inputs, out: Output
+) -> None:
+    """Under batch invariance each wave has its own plan, and is merged before the next takes the scratch."""
+    batch, query, cache, lists = inputs
+    (tokens, heads, _), merge = query.latent.base.shape, tuning.invariant_combine_config(cache.spec)
+    options = planner.gpu.options(tuning.INVARIANT_WARPS)
+    for wave, first in enumerate(range(0, tokens, planner.wave_tokens)):
+        plan = batch.plan[wave]
+        family.attend(batch._replace(plan=plan), lists, query, cache, out, config)
+        grid = (min(tokens - first, planner.wave_tokens) * heads, cache.spec.value_width // merge.columns)
+        rows = (planner.split_counts, first * heads, planner.wave_tokens * heads)
+        arguments = (plan, heads, *rows, out, cache.pool.scale, constants(merge))
+        launch(combine_invariant, grid, cache.device, *arguments, **options)

@@ -100,18 +100,19 @@ def _decode(
     tokens, heads, _ = first.shape
     if tokens > builder.max_tokens:
         raise ValueError(f"q has {tokens} tokens; the builder's max_tokens is {builder.max_tokens}")
-    bind.check_outputs(q, cache, w_uv, out, workspace)
+    options = bind.Options(out, return_lse, w_uv, workspace)
+    bind.check_options(q, cache, options)
     if checks.values_wanted(cache.device):
         check_values(cache, step, tokens)
 
     if builder.uses_reference:
         formula = partial(reference_decode, cache=cache, step=step, scale=scale)
-        return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
+        return bind.run_reference(formula, q, cache, query.scale, options)
     rows, sharer_rows = heads * step.max_query_len, heads * step.mode.sharing
     shape = tuning.Shape(cache.spec, rows, first.dtype, batch_invariant=step.mode.invariant, sharer_rows=sharer_rows)
     pages = cache.storage.shape[0]
     batch = Batch(builder.plan, table, table.stride(0), heads, tokens * heads, step.tree_mask, pages, step.mode)
-    return bind.run_kernels(shape, query, cache, builder, batch, out, workspace, return_lse, w_uv=w_uv)
+    return bind.run_kernels(shape, builder, bind.Inputs(batch, query, cache), options)
 
 
 def workspace_bytes(

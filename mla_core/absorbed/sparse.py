@@ -12,7 +12,7 @@ import torch
 
 from mla_core import settings
 from mla_core.absorbed import bind, families
-from mla_core.absorbed.bind import Queries, Result
+from mla_core.absorbed.bind import Options, Queries, Result
 from mla_core.absorbed.planner import Planner, most_tokens
 from mla_core.cache.kv_cache import KVCache
 from mla_core.kernels.common.operands import Query
@@ -97,7 +97,8 @@ def sparse_attention(
     """
     checks.instance("cache", cache, KVCache)
     query, first = bind.check_query(q, cache, "heads", scale, q_scale), bind.parts_of(q)[0]
-    bind.check_outputs(q, cache, w_uv, out, workspace)
+    options = Options(out, return_lse, w_uv, workspace)
+    bind.check_options(q, cache, options)
     (tokens, heads, _), device = first.shape, cache.device
     checks.integer("q's head count", heads, 1)
     checks.integer("q's token count", tokens, 0, most_tokens(heads))
@@ -113,34 +114,34 @@ def sparse_attention(
         checks.tensor("sinks", sinks, (heads,), (torch.float32,), device)
 
     if devices.uses_reference(device):
-        options = {"lengths": lengths, "sinks": sinks, "extra": extra}
-        formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, **options)  # type: ignore[arg-type]
-        return bind.run_reference(formula, q, cache, query.scale, w_uv, out, return_lse)
-    over = partial(_attend, query, first.dtype, workspace, batch_invariant)
+        more = {"lengths": lengths, "sinks": sinks, "extra": extra}
+        formula = partial(reference.sparse_attention, cache=cache, indices=indices, scale=scale, **more)  # type: ignore[arg-type]
+        return bind.run_reference(formula, q, cache, query.scale, options)
+    over = partial(_attend, query, first.dtype, batch_invariant)
     if (extra is None and sinks is None) or _joins(query, first.dtype, own, extra, out if w_uv is None else None):
-        return over(own, out, return_lse, sinks, extra, w_uv)
+        return over(own, options, sinks, extra)
+
+    def partial_result(lists: Lists, out: torch.Tensor) -> Result:
+        return over(lists, Options(out, return_lse=True, w_uv=None, workspace=workspace))
 
     def attend(out: torch.Tensor | None) -> Result:
         """Each cache gets a kernel of its own. A sink joins in the merge, and so only once."""
         out = bind.empty_result(q, cache) if out is None else out
-        other = None if extra is None else over(extra, allocate(out.shape, out.dtype, device), True)
-        merged = merge_pair(over(own, out, True), other, out, sinks)  # type: ignore[arg-type]
+        other = None if extra is None else partial_result(extra, allocate(out.shape, out.dtype, device))
+        merged = merge_pair(partial_result(own, out), other, out, sinks)  # type: ignore[arg-type]
         return merged if return_lse else out
 
-    return bind.run_projected(attend, q, cache, w_uv, out)
+    return bind.run_projected(attend, q, cache, options)
 
 
 def _attend(
     query: Query,
     query_dtype: torch.dtype,
-    workspace: torch.Tensor | None,
     batch_invariant: bool,
     own: Lists,
-    out: torch.Tensor | None,
-    return_lse: bool,
+    options: Options,
     sinks: torch.Tensor | None = None,
     extra: Lists | None = None,
-    w_uv: torch.Tensor | None = None,
 ) -> Result:
     (cache, indices, lengths), (tokens, heads, _) = own, query.latent.base.shape
     shape = tuning.Shape(cache.spec, heads, query_dtype, sparse=True)
@@ -152,7 +153,7 @@ def _attend(
         other, slots, counts = extra
         more = (counts, slots.shape[1], slots, slots.stride(0), other.capacity)
         lists = KernelLists(lengths, indices.shape[1], *more, sinks, other.pool)
-    return bind.run_kernels(shape, query, cache, planner, batch, out, workspace, return_lse, lists, w_uv)
+    return bind.run_kernels(shape, planner, bind.Inputs(batch, query, cache, lists), options)
 
 
 def _joins(query: Query, query_dtype: torch.dtype, own: Lists, extra: Lists | None, out: torch.Tensor | None) -> bool:
