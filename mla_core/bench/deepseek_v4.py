@@ -22,6 +22,7 @@ WIDTH, WINDOW, WINDOW_PAGE, BLOCK = 512, 128, 64, 256  # vLLM's page of a compre
 SCALE = WIDTH**-0.5
 POOL_ENTRIES = 2 * POOL_TOKENS  # As many bytes as the other suites take.
 UNINDEXED_RATIO = 128  # A layer with this one has no indexer, and attends to every entry.
+UNPACKED = mla.CacheSpec(1, WIDTH, 0)
 LIST_MULTIPLE = 128  # The engines pad a list to it.
 
 
@@ -86,6 +87,14 @@ class Batch:
         return torch.cat(keys), torch.cat(lists, 1).int()
 
     @functools.cached_property
+    def in_bfloat16(self) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Each layer's `unpacked` keys and lists, with an axis for the one head of keys, and the lists' lengths."""
+        return [
+            (keys.bfloat16()[:, None], lists[:, None], (lists >= 0).sum(1, dtype=torch.int32))
+            for keys, lists in map(self.unpacked, range(self.layers))
+        ]
+
+    @functools.cached_property
     def answer(self) -> torch.Tensor:
         (keys, lists), answers = self.unpacked(0), []
         for q, places in zip(self.q.split(64), lists.split(64), strict=True):
@@ -105,12 +114,36 @@ def cells(options: Options) -> Iterator[Cell]:
             yield Cell(by_heads(shape), labels, functools.partial(_prepare, LAYERS[name], shape, requests, options))
 
 
+def unpacked_cells(options: Options) -> Iterator[Cell]:
+    """A prefill as SGLang runs it: the engine unpacks both caches for either kernel, which is not timed."""
+
+    def prepare(layer: Layer, shape: Shape) -> list[Contestant]:
+        batch = Batch(layer, shape, 1, options.device)
+        return [*flashmla_peers(batch, options.peers), ours_unpacked(batch)]
+
+    for shape, name in itertools.product(options.shapes or SHAPES, LAYERS):
+        if shape.query_len >= WINDOW:
+            labels = {"shape": str(shape), "compressed entries": name}
+            yield Cell(by_heads(shape), labels, functools.partial(prepare, LAYERS[name], shape))
+
+
 def ours(batch: Batch) -> Contestant:
     def launch(layer: int) -> torch.Tensor:
         (cache, slots, lengths), extra = batch.windows[layer], batch.compressed[layer]
         return mla.sparse_attention(batch.q, cache, slots, scale=SCALE, lengths=lengths, extra=extra, sinks=batch.sinks)
 
     choice = mla.choose_decode(batch.windows[0][0].spec, batch.shape.heads, device=batch.q.device, sparse=True)
+    return Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
+
+
+def ours_unpacked(batch: Batch) -> Contestant:
+    layers = [(mla.KVCache(UNPACKED, keys), lists, lengths) for keys, lists, lengths in batch.in_bfloat16]
+
+    def launch(layer: int) -> torch.Tensor:
+        cache, lists, lengths = layers[layer]
+        return mla.sparse_attention(batch.q, cache, lists[:, 0], scale=SCALE, lengths=lengths, sinks=batch.sinks)
+
+    choice = mla.choose_decode(UNPACKED, batch.shape.heads, device=batch.q.device, sparse=True)
     return Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
 
 
@@ -133,13 +166,10 @@ def flashmla(batch: Batch, ops: Any) -> Contestant:
         def launch(layer: int) -> torch.Tensor:
             return flashmla_decode(ops, q, sinks, batch.windows[layer], batch.compressed[layer], plan)[:, :heads]
     else:
-        layers = [
-            (keys.bfloat16()[:, None], lists[:, None]) for keys, lists in map(batch.unpacked, range(batch.layers))
-        ]
-        lengths = (layers[0][1][:, 0] >= 0).sum(1, dtype=torch.int32)
 
         def launch(layer: int) -> torch.Tensor:
-            return ops.sparse_prefill_fwd(q, *layers[layer], SCALE, WIDTH, sinks, lengths, None)[0][:, :heads]
+            keys, lists, lengths = batch.in_bfloat16[layer]
+            return ops.sparse_prefill_fwd(q, keys, lists, SCALE, WIDTH, sinks, lengths, None)[0][:, :heads]
 
     return Contestant("flashmla", "peer", launch, batch.layers, batch.error, PEER_BOUND)
 

@@ -12,6 +12,7 @@ from mla_core.bench import decoders
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.workloads import SCALE, Batch, Case, Shape, Traffic, parse_shape, parse_traffic
 from mla_core.reference import prefill as reference
+from mla_core.testing.measures import relative_error
 
 NOPE, ROPE, VALUE = 128, 64, 128
 TIMED_FLOPS = 2e12  # A graph gets enough layers to run for a few milliseconds,
@@ -71,10 +72,6 @@ def _layers(flops: float) -> int:
     return max(1, min(MAX_LAYERS, round(TIMED_FLOPS / flops)))
 
 
-def _relative(got: torch.Tensor, want: torch.Tensor) -> float:
-    return ((got - want).norm() / want.norm()).item()
-
-
 def _fa3_ragged(ops: Any, **fixed: Any) -> Callable[..., Any]:
     return decoders.bind(
         ops.fwd, **fixed, softmax_scale=SCALE, window_size_left=-1, window_size_right=-1, softcap=0.0,
@@ -125,7 +122,7 @@ class Prompts:
         return [Contestant("fa3", "peer", launch, len(self.q), self.error, decoders.PEER_BOUND)]
 
     def error(self, out: torch.Tensor) -> float:
-        return torch.tensor([_relative(out[rows], want) for rows, want in self._answers]).max().item()
+        return torch.tensor([relative_error(out[rows], want) for rows, want in self._answers]).max().item()
 
     @cached_property
     def _answers(self) -> list[tuple[slice, torch.Tensor]]:
@@ -156,9 +153,7 @@ class Extends:
         self.plan = mla.ExtendPlan(
             spec, batch.page_table, [query_len] * len(self.prefix_lens), self.prefix_lens, heads=heads
         )
-        position = batch.kv_lens[:, None].long() + torch.arange(-query_len, 0, device=device)
-        slots = batch.page_table.gather(1, position // spec.page_size) * spec.page_size + position % spec.page_size
-        self.latent, self.k_rope = batch.cache(0).read(slots.flatten())
+        self.latent, self.k_rope = batch.cache(0).read(batch.new_tokens()[1])
 
     def chosen(self) -> Contestant:
         spec, (heads, query_len) = self.batch.case.spec, self.batch.case.shape
@@ -218,6 +213,5 @@ class Extends:
         return decoder._replace(launch=launch, error=self._error, bound=PROJECTED_BOUND)
 
     def _error(self, out: torch.Tensor) -> float:
-        return _relative(
-            out, torch.einsum("thr,hvr->thv", self.batch.answer.flatten(0, 1), self.kv_b[:, NOPE:].float())
-        )
+        w_uv = self.kv_b[:, NOPE:].float()
+        return relative_error(out, torch.einsum("thr,hvr->thv", self.batch.answer.flatten(0, 1), w_uv))

@@ -28,7 +28,7 @@ class Chain(Batch):
 
     def __init__(self, case: Case, device: torch.device, pool_tokens: int) -> None:
         super().__init__(case, device, pool_tokens)
-        spec, (heads, query_len), tokens = case.spec, case.shape, len(self.q)
+        spec, heads, tokens = case.spec, case.shape.heads, len(self.q)
         self.dtype = torch.bfloat16 if spec.is_fp8 else spec.dtype
         self.q_scale = 1.0 if case.query_dtype == FP8 else None
         normal = partial(torch.randn, dtype=self.dtype, device=device, generator=torch.Generator(device).manual_seed(3))
@@ -36,10 +36,8 @@ class Chain(Batch):
         self.w_uk, self.w_uv = weights[:, :, :NOPE], weights[:, :, NOPE:].mT
         self.new_q, self.new_keys = normal(tokens, heads, NOPE + spec.rope_dim), normal(tokens, spec.width)
 
-        positions = self.kv_lens[:, None].long() - query_len + torch.arange(query_len, device=device)
-        pages = self.page_table.gather(1, positions // spec.page_size)
-        self.slots = (pages * spec.page_size + positions % spec.page_size).flatten()
-        self.positions, angles = positions.flatten(), normal(max(case.traffic.lengths), spec.rope_dim // 2)
+        self.positions, self.slots = self.new_tokens()
+        angles = normal(max(case.traffic.lengths), spec.rope_dim // 2)
         self.rotary = mla.Rotary(torch.cat([angles.cos(), angles.sin()], 1), "gptj")
         q_nope, q_rope = self.new_q.split([NOPE, spec.rope_dim], -1)
         self.q = reference.query(per_head(q_nope, self.w_uk[0]), q_rope, self.rotary, self.positions)

@@ -23,6 +23,7 @@ SUITES = {
     "tree": Suite("a random tree of new tokens, against a chain", decode.tree, _CASE),
     "sparse": Suite("sparse_attention over the top 2048, against the peers of decode", sparse.cells, _CASE),
     "v4": Suite("DeepSeek-V4's two caches and sinks, against FlashMLA", deepseek_v4.cells, ("shapes",)),
+    "v4-unpacked": Suite("its prefill over unpacked keys, against the same", deepseek_v4.unpacked_cells, ("shapes",)),
     "indexer": Suite("score_keys and select_keys, against DeepGEMM and vLLM's top-k", indexer.cells, _WORK),
     "portable": Suite("the portable kernels, against vLLM's TRITON_MLA", decode.portable, _CASE),
     "portable-caches": Suite("the portable kernels over narrow caches, against bf16", formats.portable, _WORK),

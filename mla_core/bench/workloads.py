@@ -15,6 +15,7 @@ from mla_core import CacheSpec, KVCache
 from mla_core.formats import layouts
 from mla_core.reference.cache import encode, read
 from mla_core.runtime import checks
+from mla_core.testing.cases import random_trees
 
 SCALE = 192**-0.5
 POOL_TOKENS = 72_000 * 64  # 5.3 GB in bf16, a hundred times an H100's L2.
@@ -225,10 +226,17 @@ class Batch:
         self.query_starts = torch.arange(len(lengths) + 1, dtype=torch.int32, device=device) * query_len
         q = torch.randn(len(lengths) * query_len, heads, spec.width, generator=generator, device=device)
         self.q = q.to(case.query_dtype)
-        self.tree_mask = _trees(len(lengths), query_len).to(device) if tree else None
+        self.tree_mask = random_trees([query_len] * len(lengths), seed=0).to(device) if tree else None
 
     def cache(self, layer: int) -> KVCache:
         return self.caches[layer % len(self.caches)]
+
+    def new_tokens(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The position and the slot of each query token."""
+        page_size, query_len = self.case.spec.page_size, self.case.shape.query_len
+        positions = self.kv_lens[:, None].long() + torch.arange(-query_len, 0, device=self.device)
+        slots = self.page_table.gather(1, positions // page_size) * page_size + positions % page_size
+        return positions.flatten(), slots.flatten()
 
     def error(self, out: torch.Tensor) -> float:
         """The relative error of layer 0's `out` in its worst request, so that no request hides behind the others."""
@@ -269,17 +277,6 @@ def worst_error(out: torch.Tensor, answer: torch.Tensor) -> float:
     """The largest relative error along the answer's first axis."""
     want = answer.flatten(1)
     return ((out.reshape(want.shape) - want).norm(dim=1) / want.norm(dim=1)).max().item()
-
-
-def _trees(requests: int, nodes: int) -> torch.Tensor:
-    """A `tree_mask` in which any earlier token of its request is as likely to be a token's parent."""
-    rng, masks = random.Random(0), []
-    for _ in range(requests):
-        own = [1]
-        for node in range(1, nodes):
-            own.append(rng.choice(own) | 1 << node)
-        masks += own
-    return torch.tensor(masks, dtype=torch.uint64).view(torch.int64)
 
 
 @functools.lru_cache(maxsize=1)
