@@ -30,7 +30,7 @@ def add_bench(commands: Any) -> None:
     bench = commands.add_parser(
         "bench",
         help="check and time the kernels beside their peers",
-        epilog="suites:\n" + "\n".join(f"  {name:<12} {suite.about}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:<16} {suite.about}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     bench.set_defaults(command=_bench)
