@@ -50,13 +50,16 @@ def verdicts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, d
     checks.integer("--tp", ranks, 1)
     checks.integer("--drafts", drafts, 0)
     fp8 = model.asks_for_fp8 if dtype is None else dtype == checks.FP8
-    model, layout = _in_dtype(model, dtype), settings.cache_layout()
+    own, model, layout = model, _in_dtype(model, dtype), settings.cache_layout()
+    # Both engines spell it so. Without it, SGLang runs in float16 a model whose config names no 16-bit type.
+    dtype_flag = "" if own.names_dtype and own.dtype == model.dtype else f" --dtype {model.dtype}"
     heads = model.config.get("num_attention_heads")
     if model.attention != "other" and heads % ranks:  # type: ignore[operator]
         raise ValueError(f"--tp is {ranks}; it must divide the model's {heads} heads")
     found = []
     for engine in sorted(entry_points(group="mla_core.engines"), key=lambda point: point.name, reverse=True):
         advice, serving = Advice(**engine.load()(model, gpu.arch, layout, fp8, drafts)), None
+        advice = advice._replace(flags=advice.flags + dtype_flag)
         try:
             serving = None if advice.refusals else _serving(model, advice.format, gpu, ranks, fp8, drafts)
         except ValueError as error:
@@ -72,8 +75,8 @@ def facts(model: Model, gpu: Device, ranks: int, dtype: torch.dtype | None, draf
         yield "  note", "its quantisation asks for an FP8 cache, so that is assumed"
     elif model.asks_for_fp8 and dtype != checks.FP8:
         yield "  warning", "its quantisation asks for an FP8 cache: name the 16-bit type with --kv-cache-dtype"
-    if drafts and model.config.get("num_nextn_predict_layers") == 0:
-        yield "  warning", "its num_nextn_predict_layers is 0, so the drafts need a drafter from another checkpoint"
+    if drafts and not any(model.config.get(key) for key in ("num_nextn_predict_layers", "dspark_block_size")):
+        yield "  warning", "num_nextn_predict_layers is 0 or absent, so it may need a drafter from another checkpoint"
     for engine, advice, serving in verdicts(model, gpu, ranks, dtype, drafts):
         if serving is None:
             yield engine, f"refuses it: {'; '.join(advice.refusals)}"

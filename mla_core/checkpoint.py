@@ -9,9 +9,13 @@ from mla_core.layer.section import Section
 from mla_core.runtime import checks
 
 NESTS = ("text_config", "language_config", "llm_config")  # Where a model with images keeps its language model.
-FILES = ("config.json", "params.json")  # The second is Mistral's.
 # A nested config is saved without what equals its class's defaults, as DeepSeek-VL2's is.
-CLASS_DEFAULTS = {kind: {"kv_lora_rank": 512, "qk_rope_head_dim": 64} for kind in ("deepseek_v2", "deepseek_v3")}
+CLASS_DEFAULTS = {
+    kind: {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": heads}
+    for kind, heads in (("deepseek_v2", 32), ("deepseek_v3", 128))
+}
+UNNAMED = {"deepseek_vl_v2": ["DeepseekVLV2ForCausalLM"]}  # Published without architectures, which the engines supply.
+DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
 V4_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
@@ -20,29 +24,45 @@ class Model(NamedTuple):
     attention: str  # "mla", "sparse", "compressed" or "other"
     dtype: str  # That of its activations on a GPU.
     config: Mapping[str, Any]  # The language model's.
-    asks_for_fp8: bool = False  # Whether its quantisation names an FP8 cache, which an engine then uses unasked.
+    asks_for_fp8: bool = False  # Whether its quantisation names an FP8 cache, which an engine may use unasked.
+    names_dtype: bool = True  # Whether the config names `dtype`. If not, the engines each choose their own.
 
 
 def read_model(path: Path) -> Model:
     """From a checkpoint's folder, its `config.json`, or Mistral's `params.json`."""
-    file = next((file for file in (*(path / name for name in FILES), path) if file.is_file()), None)
-    if file is None:
-        problem = f"has no {' or '.join(FILES)}" if path.is_dir() else "does not exist"
-        raise ValueError(f"{path} {problem}; for a model on the Hub, first run `hf download MODEL config.json`")
+    file = _find(path)
     whole = _read(file, "config")
-    if "n_heads" in whole and "architectures" not in whole and "moe" in whole:
+    if _is_mistrals(whole):
         whole = _from_mistral(whole)
     text = whole.section(nest) if (nest := whole.spelling(*NESTS)) in whole else whole
-    text = Section(text.name, CLASS_DEFAULTS.get(str(text.values.get("model_type")), {}) | dict(text.values))
-    if not (names := whole.entries("architectures") or text.entries("architectures")):
+    text = Section(text.name, CLASS_DEFAULTS.get(_word(text.values.get("model_type")), {}) | dict(text.values))
+    if not (names := whole.entries("architectures") or UNNAMED.get(_word(whole.values.get("model_type")))):
         raise ValueError(f"{file} has no 'architectures', by which the engines choose a model's class")
+    if (architecture := str(names[0]).strip()) == "Mistral3ForConditionalGeneration" and "kv_lora_rank" in text:
+        raise ValueError(
+            f"{file} has {architecture} in 'architectures', which neither engine runs with MLA; "
+            "they need the model in Mistral's own format, so give its params.json"
+        )
     for key in ("rope_parameters", "rope_scaling"):
         text.section(key)
-    dtypes = [section.values[key] for section in (text, whole) for key in ("dtype", "torch_dtype") if key in section]
-    is_half = bool(dtypes) and _word(dtypes[0]).removeprefix("torch.") in ("float16", "half")
-    dtype, fp8 = "float16" if is_half else "bfloat16", _asks_for_fp8(file.parent, whole, text)
+    named = [section.values[key] for section in (text, whole) for key in ("dtype", "torch_dtype") if key in section]
+    dtype = DTYPES.get(_word(named[0]).removeprefix("torch.")) if named else None
     config = dict(text.values) | ({"compress_ratios": ratios} if (ratios := _ratios(text)) else {})
-    return Model(str(names[0]).strip(), _attention(Section(text.name, config)), dtype, config, fp8)
+    attention, fp8 = _attention(Section(text.name, config)), _asks_for_fp8(file.parent, whole, text)
+    return Model(architecture, attention, dtype or "bfloat16", config, fp8, names_dtype=dtype is not None)
+
+
+def _find(path: Path) -> Path:
+    """Mistral publishes both files. The engines then read its own, unless the weights are only in the other format."""
+    config, params = path / "config.json", path / "params.json"
+    is_converted = any(path.glob("model*.safetensors")) and not any(path.glob("consolidated*.safetensors"))
+    if params.is_file() and not is_converted and _is_mistrals(_read(params, "config")):
+        return params
+    for file in (config, params, path):
+        if file.is_file():
+            return file
+    problem = f"has no {config.name} or {params.name}" if path.is_dir() else "does not exist"
+    raise ValueError(f"{path} {problem}; for a model on the Hub, first run `hf download MODEL config.json`")
 
 
 def _read(file: Path, name: str) -> Section:
@@ -52,10 +72,21 @@ def _read(file: Path, name: str) -> Section:
         raise ValueError(f"{file} is not JSON: {error}") from error
 
 
+def _is_mistrals(config: Section) -> bool:
+    return "n_heads" in config and "dim" in config and "architectures" not in config
+
+
 def _from_mistral(params: Section) -> Section:
     """Both engines name the class from the features."""
-    architecture = "MistralLarge4" if "dsa" in params else "MistralLarge3" if "kv_lora_rank" in params else "Mixtral"
-    named = {"architectures": [f"{architecture}ForCausalLM"], "num_attention_heads": params.size("n_heads")}
+    if "dsa" in params:
+        architecture = "MistralLarge4ForCausalLM"
+    elif "vision_encoder" in params:
+        architecture = "PixtralForConditionalGeneration"
+    elif params.section("moe").values.get("num_shared_experts"):
+        architecture = "MistralLarge3ForCausalLM"
+    else:
+        architecture = "MixtralForCausalLM" if "moe" in params else "MistralForCausalLM"
+    named = {"architectures": [architecture], "num_attention_heads": params.size("n_heads")}
     return Section(params.name, {**params.values, **named})
 
 

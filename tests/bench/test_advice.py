@@ -1,6 +1,7 @@
 """`mla-core info MODEL`, on configs as checkpoints have them."""
 
 import json
+import re
 
 import pytest
 
@@ -18,7 +19,11 @@ V41 = {"architectures": ["DeepseekV41ForCausalLM"], "text_config": V4 | {"compre
 GLM_FLASH = {"architectures": ["Glm5NextForConditionalGeneration"], "text_config": V32 | {"qk_rope_head_dim": 0}}
 K31 = {"architectures": ["KimiK31ForConditionalGeneration"], "text_config": V3 | {"dsa_config": {"index_topk": 2048}}}
 MISTRAL = {"dim": 7168, "n_heads": 128, "moe": {"num_shared_experts": 1}, "yarn": {"factor": 36}, **WIDTHS}
-VL2_TEXT = {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "num_attention_heads": 16}
+VL2_TEXT = {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2"}
+VL2 = {"model_type": "deepseek_vl_v2", "language_config": VL2_TEXT}
+SMALL_4 = {"architectures": ["Mistral3ForConditionalGeneration"], "text_config": V3 | {"model_type": "mistral4"}}
+MINICPM3 = V3 | {"architectures": ["MiniCPM3ForCausalLM"], "kv_lora_rank": 256, "qk_rope_head_dim": 32}
+AWQ = {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemm"}}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 32}
 TAKES, MAY = "takes it", "may take it"
 
@@ -65,8 +70,12 @@ def verdict(text, engine):
         (V32 | {"architectures": ["MistralLarge4ForCausalLM"]}, "", "one another's cache", "of its own kind"),
         (MISTRAL, "", MAY, MAY),
         (MISTRAL | {"dsa": {"index_topk": 2048}}, "", "one another's cache", "of its own kind"),
-        ({"language_config": VL2_TEXT}, "", TAKES, TAKES),
-        ({"language_config": VL2_TEXT | {"use_mla": False}}, "", "without MLA", "does not use MLA"),
+        ({"dim": 4096, "n_heads": 32}, "", "MistralForCausalLM runs without MLA", "does not use MLA"),
+        (VL2, "", MAY, MAY),
+        (VL2 | {"language_config": VL2_TEXT | {"use_mla": False}}, "", "without MLA", "does not use MLA"),
+        (MINICPM3, "", "without MLA", MAY),
+        (V3 | {"is_causal": False}, "", "without MLA", TAKES),
+        (V3 | AWQ, "", TAKES, TAKES),
         (V3 | {"rope_scaling": None, "rope_parameters": {"rope_type": "yarn"}}, "", TAKES, TAKES),
         (V3 | {"rope_scaling": {"mrope_section": [16, 8, 8]}}, "", TAKES, "time, height and width"),
         (LLAMA, "", "without MLA", "does not use MLA"),
@@ -104,6 +113,47 @@ def test_a_folder_in_mistrals_format(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("weights", "words"),
+    [
+        ((), "PixtralForConditionalGeneration"),
+        (("consolidated-1", "model-1"), "PixtralForConditionalGeneration"),
+        (("model-1",), "Mistral's own format"),
+    ],
+)
+def test_the_weights_choose_between_mistrals_two_configs(weights, words, info, tmp_path):
+    (tmp_path / "params.json").write_text(json.dumps(MISTRAL | {"vision_encoder": {"patch_size": 14}}))
+    for name in weights:
+        (tmp_path / f"{name}.safetensors").touch()
+    assert words in info(SMALL_4)
+
+
+def test_another_programs_params_do_not_hide_the_config(info, tmp_path):
+    (tmp_path / "params.json").write_text('{"learning_rate": 0.001}')
+    assert verdict(info(V3), "vLLM") == TAKES
+
+
+def test_a_nested_config_has_its_classs_defaults_but_not_its_architecture(info, monkeypatch):
+    assert info(VL2).count("for 32 heads") == info(VL2).count("1152 bytes a token") == 2
+    monkeypatch.setenv("MLA_CACHE_LAYOUT", "segmented")
+    assert info(VL2).count("unset MLA_CACHE_LAYOUT") == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "flags"),
+    [
+        (V32, "", []),
+        (V3 | AWQ, "--dtype fp8", []),
+        (V32 | AWQ, "--dtype bf16", ["bfloat16"]),
+        (V3, "--dtype fp16", ["float16"]),
+        (V32 | {"torch_dtype": None}, "", ["bfloat16"]),
+        (V32 | {"torch_dtype": "float32"}, "--dtype fp8", ["bfloat16"]),
+    ],
+)
+def test_the_flags_name_a_dtype_that_the_config_does_not(config, options, flags, info):
+    assert re.findall(r" --dtype (\w+)", info(config, *options.split())) == flags * 2
+
+
+@pytest.mark.parametrize(
     ("block", "beside"),
     [
         ({"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}, None),
@@ -120,7 +170,9 @@ def test_a_quantisation_that_asks_for_an_fp8_cache_gets_one(block, beside, info,
 
 
 def test_drafts_need_a_draft_layer(info):
-    assert "a drafter from another checkpoint" in info(V3 | {"num_nextn_predict_layers": 0}, "--drafts", "1")
+    keys = ({}, {"num_nextn_predict_layers": 0}, {"num_nextn_predict_layers": 1}, {"dspark_block_size": 4})
+    warns = ["a drafter from another checkpoint" in info(V4 | more, "--drafts", "1") for more in keys]
+    assert warns == [True, True, False, False]
 
 
 def test_a_name_on_the_hub_is_no_folder(capsys):
@@ -132,12 +184,20 @@ def test_the_layout_counts(info, monkeypatch):
     assert verdict(info(V3), "vLLM") == TAKES and "unset MLA_CACHE_LAYOUT" in verdict(info(V32), "vLLM")
 
 
+def test_the_page_size_counts(info, monkeypatch):
+    monkeypatch.setenv("MLA_PAGE_SIZE", "32")
+    assert verdict(info(V3), "vLLM") == TAKES
+    assert "a multiple of 64" in verdict(info(V32), "vLLM") and "has pages of 256" in verdict(info(V4), "vLLM")
+
+
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
         ("{", "", "is not JSON"),
         ("[]", "", "config must be a Mapping"),
         (WIDTHS, "", "has no 'architectures'"),
+        ({"text_config": V3}, "", "has no 'architectures'"),
+        (SMALL_4, "", "so give its params.json"),
         (K25 | {"text_config": WIDTHS}, "", "config['text_config'] has no 'num_attention_heads'"),
         (V3 | {"kv_lora_rank": "512"}, "", "config['kv_lora_rank'] must be an integer"),
         (V3 | {"rope_scaling": "yarn"}, "", "config['rope_scaling'] must be a Mapping"),

@@ -1,6 +1,6 @@
 """What a model's config and the GPU rule out. Each refusal gives the reason and the way out.
 
-Nothing here imports vLLM or the core, so start-up and `mla-core info` can both ask.
+Importing this loads neither vLLM nor the core, so start-up and `mla-core info` can both ask.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from mla_vllm import NAME
 
 # How the architectures begin whose layers choose their own kernels. Any other is found out once it is loaded.
 OWN_KERNELS = ("Dots3Note", "HYV4Flash")
+WITHOUT_MLA = ("MiniCPM3ForCausalLM",)  # Its config has a latent, but vLLM's class caches whole keys and values.
 # Other code takes a page for plain rows, and would give wrong tokens without an error. These models were read: they
 # reach the cache only through vLLM's shared MLA layer.
 ANY_LAYOUT_MODELS = frozenset(
@@ -54,8 +55,10 @@ RIVALS = {
 FOUR_BITS = "nvfp4_ds_mla"
 LIST_MULTIPLE = 128  # The tile of vLLM's kernel that turns positions into rows.
 ORDERED_LIST = 4096  # That kernel keeps the order of a longer list only if its length is a power of two.
+INDEXER_PAGE = 64  # A sparse model's pages are multiples of it.
 INDEXER_MAJOR = 9  # Of the first GPUs that have vLLM's own indexer.
 DROP = "drop --attention-backend"  # Either name leads here.
+PAGE_WAY_OUT = f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {INDEXER_PAGE}"
 
 
 def model_refusals(architecture: str, uses_mla: bool, name: str = NAME) -> Iterator[str]:
@@ -86,6 +89,12 @@ def hopper_refusals(architecture: str, arch: str, dtype: str, cache_dtype: str) 
         yield f"{architecture} has no 4-bit format: use --kv-cache-dtype auto or fp8"
 
 
+def fixed_page_refusals(architecture: str, setting: str, size: int | None) -> Iterator[str]:
+    """`setting` names what gave the size."""
+    if size and size != (needed := PAGE_SIZES.get(architecture, size)):
+        yield f"{setting} is {size}, but {architecture} has pages of {needed}: leave it out"
+
+
 def sparse_refusals(architecture: str, top_k: int, batch_invariant: bool = False) -> Iterator[str]:
     if unserved := [*_unserved(architecture, UNSERVED_IF_SPARSE)]:
         yield from unserved
@@ -109,7 +118,10 @@ def packed_refusals(dtype: str) -> Iterator[str]:
 def fp8_refusals(architecture: str, is_sm100: bool, fp8_dtype: str) -> Iterator[str]:
     """Of an FP8 cache with one scale."""
     if architecture in KIMI_LAYER_MODELS and not is_sm100:
-        yield "vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: use --kv-cache-dtype auto"
+        yield (
+            "vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: "
+            "use --kv-cache-dtype auto, or bfloat16 if the checkpoint asks for FP8"
+        )
     if fp8_dtype != "torch.float8_e4m3fn":
         yield f"FP8 here is {fp8_dtype}, which the kernels do not take: use --kv-cache-dtype auto"
 
@@ -126,15 +138,21 @@ def layout_refusals(
 
 def advise(model: Any, arch: str, layout: str, fp8: bool, drafts: int) -> dict[str, Any]:
     """The entry point of `mla-core info MODEL`, which describes the arguments and the answer."""
+    from mla_core import settings
+
     name, is_sparse, is_nvidia = model.architecture, model.attention == "sparse", arch.startswith("sm")
-    reasons = [*model_refusals(name, model.attention != "other")]
+    uses_mla = model.attention != "other" and name not in WITHOUT_MLA and model.config.get("is_causal", True)
+    reasons, page_size = [*model_refusals(name, uses_mla)], settings.page_size()
     if name in HOPPER_MODELS:
         reasons += hopper_refusals(name, arch, model.dtype, "auto")
+        reasons += fixed_page_refusals(name, "MLA_PAGE_SIZE", page_size)
     elif model.attention == "compressed" and not reasons:
         reasons.append(f"the compressed layers of {name} may differ from DeepSeek-V4's: {DROP}")
     if is_sparse and not reasons:
         reasons += sparse_refusals(name, model.config.get("index_topk", 0))
         reasons += packed_refusals(model.dtype) if fp8 else ()
+        if page_size and page_size % INDEXER_PAGE:
+            reasons.append(f"block_size not supported: {PAGE_WAY_OUT}")
         if not is_nvidia:
             reasons.append(f"on ROCm, vLLM's sparse layer takes no other backend: {DROP}")
     elif fp8:
