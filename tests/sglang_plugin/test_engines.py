@@ -17,6 +17,7 @@ from ci.engines.sglang.stand_ins import ONE_GPU
 from ci.models import agreement
 from tests.sglang_plugin import engines, families, models
 from tests.sglang_plugin.engines import ENGINES
+from tests.vllm_plugin import info
 from tests.vllm_plugin.test_engines import with_fp8_keys
 
 pytestmark = pytest.mark.slow
@@ -56,17 +57,21 @@ def yardstick(name):
 
 
 @pytest.fixture(scope="module")
-def outcome(request, checkpoint, tmp_path_factory):
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: tmp_path_factory.mktemp(f"engine-{name}-"))
+
+
+@pytest.fixture(scope="module")
+def outcome(request, checkpoint, folder):
     """A GPU runs the engines of all selected tests side by side. "stock-CHECKPOINT" is SGLang's triton backend."""
 
     @functools.cache
     def job(name):
         engine = ENGINES.get(name) or engines.stock(name.removeprefix("stock-"))
-        folder = tmp_path_factory.mktemp(f"engine-{name}-")
         run = functools.partial(
-            engines.run, engines.with_paths(engine, checkpoint), checkpoint(engine.checkpoint), folder
+            engines.run, engines.with_paths(engine, checkpoint), checkpoint(engine.checkpoint), folder(name)
         )
-        return threads.submit(sglang_engine.run, run, log=folder / "log", variables=engine.variables)
+        return threads.submit(sglang_engine.run, run, log=folder(name) / "log", variables=engine.variables)
 
     with processes.side_by_side(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
         for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
@@ -197,6 +202,14 @@ REPLAYS = {
 def test_settings_take_effect_and_every_path_is_met(name, outcome):
     assert EVENTS[name] - outcome(name).events == set()
     assert "misaligned keys" not in outcome(name).events
+
+
+@each(*ENGINES)
+def test_info_foretells_what_the_engine_does(name, outcome, checkpoint, folder):
+    outcome(name)
+    engine = ENGINES[name]
+    options = engine.options | ({"dtype": "bfloat16"} if name.startswith("mistral") else {})
+    info.assert_agrees("SGLang", checkpoint(engine.checkpoint), options, engine.variables, folder(name) / "log")
 
 
 PROJECTED = ("plain", "segmented-mtp", "plain-tree", "shuffled-fp8", "fp8-query", "kimi", "mistral-small-4")

@@ -9,8 +9,10 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.sglang import engine as sglang_engine
+from mla_core.testing.offline import GPUS
 from tests.conftest import is_hopper
 from tests.sglang_plugin.engines import DCP, FP8, KIMI, MTP, NO_OVERLAP, TREE
+from tests.vllm_plugin import info
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +113,16 @@ def messages(checkpoint, tmp_path_factory):
 def test_arguments_are_refused(case, messages):
     assert messages[case].startswith("ValueError")
     assert ARGUMENTS[case][2] in messages[case]
+
+
+BY_THE_CONFIG = ("sparse, pooled keys", "sparse, off Hopper", "off the layouts' list", "a latent's width")
+
+
+@pytest.mark.parametrize("case", [case for case in BY_THE_CONFIG if case in ARGUMENTS])
+def test_info_gives_the_same_reason(case, messages, checkpoint):
+    variables, options, _ = ARGUMENTS[case]
+    changes, gpu = json.loads(options["json_model_override_args"]), GPUS["sm90" if is_hopper() else "sm80"]
+    info.assert_refuses("SGLang", checkpoint("mtp"), changes, variables, messages[case], gpu=gpu)
 
 
 def pages_and_strategies(path):

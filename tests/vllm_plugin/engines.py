@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -121,6 +122,8 @@ class Outcome:
     alone: list = field(default_factory=list)
     crowds: list = field(default_factory=list)
     launched: dict = field(default_factory=dict)
+    model: Path | None = None  # The checkpoint that was started.
+    log: Path | None = None
 
 
 def run(engine, model, folder):
@@ -180,7 +183,7 @@ def exercise(engine, model, folder, outcome, cleanup):
     def kernels():
         return ask("compiled_kernels") if ON_GPU or not ours else Counter(name for name, _ in variants)
 
-    outcome.facts = ask("describe")
+    outcome.facts, outcome.model, outcome.log = ask("describe"), model, folder / "log"
     if not ours and not ON_GPU:  # Its kernels do not run here.
         return
     outcome.early_kernels = kernels()

@@ -130,7 +130,6 @@ class SparseProbe(Probe):
         layers, capability = self._layers(), current_platform.get_device_capability()
         return super().describe() | {
             "padded": {not layer.kv_cache.is_contiguous() for layer in layers},
-            "token_bytes": {layer.kv_cache[0, 0].nbytes for layer in layers},
             "indexers": sum(layer.indexer is not None for layer in layers),
             "block_size": self.vllm_config.cache_config.block_size,
             "heads_met": self.heads_met,
@@ -196,6 +195,7 @@ def exercise(engine, model, folder):
     batches = sparse_weights.batches(llm.model_config.get_vocab_size())
     completions = [completion for batch in batches for completion in vllm_engine.generate(llm, batch)]
     outcome = Outcome(ask("describe"), completions, early_kernels=compiled, replayed_lengths=lengths)
+    outcome.model, outcome.log = model, folder / "log"
     if "our indexer" in engine.extras:
         ask("audit_index_query")
         llm.reset_prefix_cache()

@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 from ci.engines.vllm import engine as vllm_engine
 from ci.engines.vllm.engine import ON_GPU
 from ci.models import agreement, checkpoints
-from tests.vllm_plugin import drafts, engines, models
+from tests.vllm_plugin import drafts, engines, info, models
 from tests.vllm_plugin.engines import ENGINES
 
 pytestmark = pytest.mark.slow
@@ -122,6 +122,14 @@ def test_settings_take_effect(name, outcome):
     if ENGINES[name].checkpoint in models.UNSCALED:
         assert list(facts["key_scales"]) == [pytest.approx(0.03 * checkpoints.KEY_SIZE, rel=0.01)]
         assert list(facts["q_scales"]) == [pytest.approx(0.05 / checkpoints.KEY_SIZE, rel=0.01)]
+
+
+@each(*ENGINES)
+def test_info_foretells_what_the_engine_does(name, outcome):
+    engine, got = ENGINES[name], outcome(name)
+    drafter = {"speculative_config": engines.DSPARK} if "dspark" in engine.extras else {}
+    options = models.OPTIONS.get(engine.checkpoint, {}) | engine.options | drafter
+    info.assert_agrees("vLLM", got.model, options, engine.variables, got.log, got.facts["token_bytes"])
 
 
 @each(

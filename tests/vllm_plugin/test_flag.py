@@ -8,7 +8,8 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.vllm import engine as vllm_engine
-from tests.vllm_plugin import models
+from mla_core.testing.offline import GPUS
+from tests.vllm_plugin import info, models
 
 pytestmark = pytest.mark.slow
 
@@ -113,10 +114,31 @@ def test_what_the_config_rules_out_is_refused_before_any_weights_are_read(pool, 
     import transformers
 
     config = json.loads(transformers.DeepseekV4Config(architectures=[V4]).to_json_string())
-    errors, by_flag = vllm_engine.run(errors_of_configs, models.write(tmp_path / "model", config), log=tmp_path / "log")
+    model = models.write(tmp_path / "model", config)
+    errors, by_flag = vllm_engine.run(errors_of_configs, model, log=tmp_path / "log")
     assert by_flag == [errors["A100"]] * 2
-    for case, (_, words) in BY_THE_CONFIG.items():
+    for case, (changes, words) in BY_THE_CONFIG.items():
         assert errors[case] is None if words is None else words in errors[case], (case, errors[case])
+        if words and changes.keys() <= {"architecture", "gpu", "MLA_PAGE_SIZE", "MLA_CACHE_LAYOUT"}:
+            variables = {name: value for name, value in changes.items() if name.isupper()}
+            named, gpu = {"architectures": [changes.get("architecture", V4)]}, GPUS[f"sm{changes.get('gpu', 90)}"]
+            info.assert_refuses("vLLM", model, named, variables, errors[case], gpu=gpu)
+
+
+def configure_minicpm3(model):
+    from vllm import EngineArgs
+
+    vllm_engine.load_classes("MiniCPM3ForCausalLM")
+    EngineArgs(str(model), **vllm_engine.OPTIONS).create_engine_config()
+
+
+def test_a_latent_that_vllm_does_not_cache_is_refused(pool, tmp_path):
+    import transformers
+
+    transformers.MiniCPM3Config(architectures=["MiniCPM3ForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="MiniCPM3ForCausalLM runs without MLA here") as refusal:
+        vllm_engine.run(configure_minicpm3, tmp_path, log=tmp_path / "log")
+    info.assert_refuses("vLLM", tmp_path, {}, {}, str(refusal.value))
 
 
 def products_by_batch_size(model):

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from ci.engines.vllm import engine as vllm_engine
+from tests.vllm_plugin import info
 
 pytestmark = pytest.mark.slow
 
@@ -43,8 +44,10 @@ REFUSALS = {
 def test_start_up_is_refused(case, pool, checkpoint, tmp_path):
     variables, options, message = REFUSALS[case]
     start = functools.partial(vllm_engine.start, checkpoint("deepseek"), **options)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         vllm_engine.run(start, log=tmp_path / "log", variables=variables)
+    if changes := options.get("hf_overrides"):
+        info.assert_refuses("vLLM", checkpoint("deepseek"), changes, variables, str(refusal.value))
 
 
 def reasons_for_what_needs_gpus(model):
@@ -105,7 +108,10 @@ def test_refusals_of_what_needs_gpus(pool, checkpoint, tmp_path):
             "MLA_CACHE_LAYOUT is segmented, but another plugin's MLA layer may expect plain pages: "
             "unset MLA_CACHE_LAYOUT"
         ],
-        "Kimi in FP8": ["vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: use --kv-cache-dtype auto"],
+        "Kimi in FP8": [
+            "vLLM's Kimi layer prefills over an FP8 cache only on Blackwell: "
+            "use --kv-cache-dtype auto, or bfloat16 if the checkpoint asks for FP8"
+        ],
         "compile pass": [
             "MLA_CACHE_LAYOUT is segmented, but the compile pass fuse_rope_kvcache_cat_mla writes plain pages: "
             "unset MLA_CACHE_LAYOUT, or turn it off in -cc.pass_config"

@@ -12,7 +12,7 @@ from ci.engines.vllm import audit
 from ci.engines.vllm.engine import ON_GPU
 from ci.models import agreement, sparse_weights
 from tests.conftest import is_hopper
-from tests.vllm_plugin import drafts, sparse_engines
+from tests.vllm_plugin import drafts, info, sparse_engines
 from tests.vllm_plugin.sparse_engines import CHECKPOINTS, ENGINES, OLDER_GPUS
 
 pytestmark = pytest.mark.slow
@@ -103,6 +103,13 @@ def test_settings_take_effect(name, outcome):
         expected = {"graphs": "FULL_AND_PIECEWISE", "layers": {"DeepseekV32Attention"}} | expected
     assert {key: facts[key] for key in expected} == expected
     assert [completion.cached_tokens > 0 for completion in outcome(name).completions][:5] == [False] * 4 + [True]
+
+
+@each(*ENGINES)
+def test_info_foretells_what_the_engine_does(name, outcome):
+    engine, got = ENGINES[name], outcome(name)
+    token_bytes = got.facts["token_bytes"]
+    info.assert_agrees("vLLM", got.model, engine.options, engine.variables, got.log, token_bytes, engine.poses_as)
 
 
 @each("fp8")

@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 
 from ci.engines.vllm import engine as vllm_engine
 from ci.models import checkpoints
-from tests.vllm_plugin import sparse_engines
+from tests.vllm_plugin import info, sparse_engines
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +86,15 @@ def find_reasons(model):
 def test_there_is_one_reason_and_a_way_out(case, reasons):
     (reason,) = reasons[case]
     assert reason.startswith(REFUSALS[case][2])
+
+
+@pytest.mark.parametrize("case", ["MLA_PAGE_SIZE", "layout", "float16 and fp8", "unread model", "Kimi K3.1", "top-k"])
+def test_info_gives_the_same_reason(case, reasons, model):
+    variables, options, _ = REFUSALS[case]
+    changes = {"architectures": [options.get("architecture", "DeepseekV32ForCausalLM")]}
+    changes |= {"index_topk": options.get("top_k", 2048), "dtype": str(options.get("dtype"))}
+    dtype = torch.float8_e4m3fn if "kv_cache_dtype" in options else None
+    info.assert_refuses("vLLM", model, changes, variables, reasons[case][0], dtype=dtype)
 
 
 def start(model, backend):

@@ -9,7 +9,7 @@ pytest.importorskip("transformers")
 
 from ci.engines.vllm import engine as vllm_engine
 from ci.models import agreement, deepseek_v4, pooled_keys
-from tests.vllm_plugin import drafts, v4_engines
+from tests.vllm_plugin import drafts, info, v4_engines
 from tests.vllm_plugin.v4_engines import CHECKPOINTS, ENGINES
 
 pytestmark = pytest.mark.slow
@@ -85,6 +85,12 @@ def test_settings_take_effect(name, result):
     usual = {"backends": {"MLA_CORE_SPARSE"}, "heads": {8}, "graphs": "FULL_AND_PIECEWISE"}
     assert result(name).facts == usual | FACTS[name]
     assert [completion.cached_tokens > 0 for completion in result(name).completions][:5] == [False] * 4 + [True]
+
+
+@each(*ENGINES)
+def test_info_foretells_what_the_engine_does(name, result):
+    got = result(name)
+    info.assert_agrees("vLLM", got.model, ENGINES[name].options, {}, got.log, got.facts["token_bytes"])
 
 
 @each("v4-flash-mtp", "v4-pro-whole", "glm-flash-fp8-mtp")

@@ -98,7 +98,7 @@ def audit_layers():
     return worst
 
 
-def run(engine, model, _folder):
+def run(engine, model, folder):
     config = transformers.PreTrainedConfig.get_config_dict(model)[0]
     errors = audit_layers() if "audit" in engine.extras else {}
     vllm_engine.load_classes(*config["architectures"])
@@ -113,7 +113,7 @@ def run(engine, model, _folder):
     with torch.inference_mode():
         for error in errors.values():  # Start-up's batches hold junk.
             error.zero_()
-    result = Result(ask("describe"), early_kernels=ask("compiled_kernels"))
+    result = Result(ask("describe"), early_kernels=ask("compiled_kernels"), model=model, log=folder / "log")
     for batch in pooled_keys.batches(config.get("index_topk", 512)):
         result.completions += vllm_engine.generate(llm, batch)
     result.late_kernels = ask("compiled_kernels") - result.early_kernels

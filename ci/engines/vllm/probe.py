@@ -31,6 +31,7 @@ class Probe:
             "prefill_backends": {layer.prefill_backend.get_name() for layer in layers if layer.prefill_backend},
             "heads": {layer.impl.num_heads for layer in layers},
             "page_sizes": {layer.kv_cache.shape[1] for layer in layers},
+            "token_bytes": {layer.kv_cache[0, 0].nbytes for layer in layers},
             "key_scales": {float(layer._k_scale) for layer in layers},
             "fp8_query": {getattr(layer.impl, "query_dtype", None) == torch.float8_e4m3fn for layer in layers},
             "q_scales": {float(layer._q_scale) for layer in layers},
