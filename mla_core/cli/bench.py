@@ -61,7 +61,7 @@ def add_report(commands: Any) -> None:
     stored = commands.add_parser("report", help="print stored results as Markdown")
     stored.set_defaults(command=_report)
     stored.add_argument("file", type=user_path, metavar="FILE", help="from bench --output or --json")
-    held = each(str.strip)
+    held = each(lambda text: text.strip().lower())
     stored.add_argument("suites", nargs="*", action=held, default=(), metavar="SUITE", help="(default: all in FILE)")
     _add_plot(stored)
 
