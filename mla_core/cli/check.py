@@ -1,13 +1,21 @@
-"""`mla-core check`."""
+"""`mla-core check`: runs the trials of each feature, and reports."""
 
 import argparse
 import contextlib
+import os
 import platform
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
 
 import mla_core as mla
 from mla_core.bench import runner
@@ -16,6 +24,15 @@ from mla_core.cli.values import each
 from mla_core.kernels.common.numerics import INTERPRETED
 from mla_core.runtime import checks, devices
 from mla_core.testing import features
+
+TIME_LIMIT = 300  # Seconds. Far more than compiling takes, so that only a hang reaches it.
+MAX_PROCESSES, BYTES_PER_PROCESS = 12, 2 << 30
+
+
+class Outcome(NamedTuple):
+    feature: str
+    seconds: float
+    failure: str | None  # The end of what the process printed.
 
 
 def add_check(commands: Any) -> None:
@@ -42,7 +59,7 @@ def _check(args: argparse.Namespace) -> None:
     print_facts((runner.versions() | {"system": platform.platform()} | facts).items())
     print(flush=True)
     failed = []
-    with _exiting_on_signals(), contextlib.closing(features.check(chosen, device)) as outcomes:
+    with _exiting_on_signals(), contextlib.closing(_outcomes(chosen, device)) as outcomes:
         for outcome in outcomes:
             print(f"{outcome.feature:<16} {'FAIL' if outcome.failure else 'pass'} {outcome.seconds:4.0f} s", flush=True)
             failed += [outcome] if outcome.failure else []
@@ -52,6 +69,37 @@ def _check(args: argparse.Namespace) -> None:
         print(f"\n{len(failed)} of {len(chosen)} failed. Please paste all of this output into a bug report.")
         sys.exit(1)
     print(f"\n{len(chosen)} of {len(chosen)} passed.")
+
+
+def _outcomes(names: Sequence[str], device: torch.device) -> Generator[Outcome, None, None]:
+    """Checks each feature in a process of its own: they compile side by side, and a fault on the device ends only one.
+
+    Closing the generator, or an interrupt inside it, ends the processes.
+    """
+    processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
+    if device.type == "cuda":
+        processes = min(processes, max(torch.cuda.mem_get_info(device)[0] // BYTES_PER_PROCESS, 1))
+    pool, stop = ThreadPoolExecutor(processes), threading.Event()
+    try:
+        yield from pool.map(partial(_check_apart, device, stop), names)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _check_apart(device: torch.device, stop: threading.Event, feature: str) -> Outcome:
+    command, started = [sys.executable, "-m", features.__name__, str(device), feature], time.monotonic()
+    home = Path(__file__).parents[2]  # From there, the module is this very copy.
+    failure: str | None = f"It did not finish in {TIME_LIMIT} s."
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=home) as process:
+        while not stop.is_set() and time.monotonic() - started < TIME_LIMIT:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                _, errors = process.communicate(timeout=0.1)
+                last_lines = [*errors.splitlines()[-25:], f"The process ended with status {process.returncode}."]
+                failure = "\n".join(last_lines) if process.returncode else None
+                break
+        process.kill()
+    return Outcome(feature, time.monotonic() - started, failure)
 
 
 @contextlib.contextmanager

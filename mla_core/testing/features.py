@@ -3,18 +3,9 @@
 `python -m mla_core.testing.features DEVICE FEATURE` checks one feature in this process.
 """
 
-import contextlib
 import itertools
-import os
-import subprocess
 import sys
-import threading
-import time
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -155,45 +146,6 @@ FEATURES: dict[str, list[partial[None]]] = {
 }
 
 SEEDS = 8
-TIME_LIMIT = 300  # Seconds. Far more than compiling takes, so that only a hang reaches it.
-MAX_PROCESSES, BYTES_PER_PROCESS = 12, 2 << 30
-
-
-class Outcome(NamedTuple):
-    feature: str
-    seconds: float
-    failure: str | None  # The end of what the process printed.
-
-
-def check(features: Sequence[str], device: torch.device) -> Generator[Outcome, None, None]:
-    """Checks each feature in a process of its own: they compile side by side, and a fault on the device ends only one.
-
-    Closing the generator, or an interrupt inside it, ends the processes.
-    """
-    processes = min(len(os.sched_getaffinity(0)), MAX_PROCESSES)
-    if device.type == "cuda":
-        processes = min(processes, max(torch.cuda.mem_get_info(device)[0] // BYTES_PER_PROCESS, 1))
-    pool, stop = ThreadPoolExecutor(processes), threading.Event()
-    try:
-        yield from pool.map(partial(_check_apart, device, stop), features)
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
-
-
-def _check_apart(device: torch.device, stop: threading.Event, feature: str) -> Outcome:
-    command, started = [sys.executable, "-m", __name__, str(device), feature], time.monotonic()
-    home = Path(__file__).parents[2]  # From there, the module is this very copy.
-    failure: str | None = f"It did not finish in {TIME_LIMIT} s."
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=home) as process:
-        while not stop.is_set() and time.monotonic() - started < TIME_LIMIT:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                _, errors = process.communicate(timeout=0.1)
-                last_lines = [*errors.splitlines()[-25:], f"The process ended with status {process.returncode}."]
-                failure = "\n".join(last_lines) if process.returncode else None
-                break
-        process.kill()
-    return Outcome(feature, time.monotonic() - started, failure)
 
 
 def _check_here(device: str, feature: str) -> None:

@@ -110,7 +110,7 @@ def test_a_signal_to_check_stops_its_children(number, device):
 
 
 def test_check_ends_a_hang(run, device, monkeypatch):
-    monkeypatch.setattr("mla_core.testing.features.TIME_LIMIT", 0.01)
+    monkeypatch.setattr("mla_core.cli.check.TIME_LIMIT", 0.01)
     status, out, _ = run("check", "tables,merge", "--device", device)
     assert status == 1 and "did not finish" in out and "2 of 2 failed" in out
 
@@ -131,6 +131,7 @@ def test_report_compares_with_the_best_peer_of_each_cell(run, stored):
     assert "mla-core against each peer: a 1.44x, b 2.28x." in out
     assert "mla-core 0.0020" in out and "Ran without c." in out and "cut short" in out
     assert "### host" in out and "### host" not in run("report", stored, "Decode")[1]
+    assert run("report", stored, " ALL")[1] == out
 
 
 def test_a_file_of_the_first_format_still_opens(run):
