@@ -8,17 +8,17 @@ import torch
 
 import mla_core as mla
 from mla_core.testing.measures import relative_error
-from tests.layer.test_layer import (
+from tests.layer.models import (
     KIMI_K3,
     MSCALE,
     SMALL,
     YARN,
-    Server,
     checkpoint,
     hidden_states,
     kimi_k3_formula,
     run_transformers,
 )
+from tests.layer.server import Server
 
 PLAIN_SCALE = 192**-0.5
 NUMBERS = {"factor": 40.0, "original_max_position_embeddings": 32}
