@@ -63,10 +63,8 @@ def test_a_query_too_short_for_its_offsets_writes_nothing_past_its_end(case):
     assert room[2:].isnan().all()
 
 
-@pytest.mark.parametrize("family", ["auto", "torch"])
 @pytest.mark.parametrize("dtype", [torch.float32, FP8], ids=str)
-def test_float32_on_a_cpu(dtype, family, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", family)
+def test_float32_on_a_cpu(dtype, kernel_and_reference):
     spec, cpu = mla.CacheSpec(5, dtype=dtype), torch.device("cpu")
     case = DecodeCase(spec, 6, [19, 0, 300], [2, 1, 3], cpu, query_dtype=torch.float32, padding_tokens=1)
     case.verify(*case.decode())

@@ -120,7 +120,7 @@ def test_a_bad_page_in_a_later_stripe_gives_nan(device):
 
 
 @pytest.mark.parametrize("seed", range(20 if ON_GPU else 2))
-def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
+def test_each_fixed_split_of_each_row_is_dealt_once(seed, device, workers):
     rng = random.Random(seed)
     workers(rng.choice((5, 132, 304)))
     heads, size = rng.choice((1, 12, 96)), rng.choice((3, 300))
@@ -140,9 +140,9 @@ def test_each_span_of_each_row_is_dealt_once(seed, device, workers):
             rows += [(row + i, request) for i in range(count)]
             assert tiles_of(pieces) == list(range(max(1, -(-kv_lens[request] // 64))))
             assert builder.split_counts[row // heads] == len(pieces) <= MAX_SPLITS.value
-            for span, piece in enumerate(pieces):
-                assert piece.begin == cuts.setdefault(span, piece.begin)
-                assert piece.partial == (span - index) * wave_rows + row
+            for split, piece in enumerate(pieces):
+                assert piece.begin == cuts.setdefault(split, piece.begin)
+                assert piece.partial == (split - index) * wave_rows + row
     assert rows == list(enumerate(request for request, tokens in enumerate(query_lens) for _ in range(tokens * heads)))
 
 

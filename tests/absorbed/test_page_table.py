@@ -21,11 +21,9 @@ def assert_live_pages(table, pages, rows, kv_lens, page_size):
             assert found[:live].tolist() == pages[row, :live].tolist()
 
 
-@pytest.mark.parametrize("family", ["auto", "torch"])
 @pytest.mark.parametrize(("page_size", "width"), [(1, 1100), (3, 7), (64, 5), (480, 2)])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_live_pages_are_found(family, page_size, width, dtype, device, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", family)
+def test_live_pages_are_found(page_size, width, dtype, kernel_and_reference, device):
     pages = torch.randperm(4 * width, generator=torch.Generator().manual_seed(0)).view(4, width).to(device)
     positions = width * page_size - page_size // 2
     rows = torch.tensor([3, JUNK, 0, 3, 1, 2, 1], dtype=dtype, device=device)

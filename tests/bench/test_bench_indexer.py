@@ -1,17 +1,12 @@
 import pytest
 import torch
 
-from mla_core.bench import indexer, runner, timer
+from mla_core.bench import indexer, runner
 from mla_core.bench.cells import BOUND, Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import Shape, parse_traffic
 
-
-@pytest.fixture(autouse=True)
-def quick(device, monkeypatch):
-    if device.type == "cpu":  # The interpreter is slow, and the kernels have tests of their own.
-        monkeypatch.setenv("MLA_KERNELS", "torch")
-        monkeypatch.setattr(timer, "ROUNDS", 1)
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 def options(device, shape, traffic):

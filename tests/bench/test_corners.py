@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from mla_core.bench import corners, runner, timer
+from mla_core.bench import corners, runner
 from mla_core.bench.cells import Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.suites import SUITES
@@ -31,10 +31,7 @@ def test_the_cells_are_listed_without_a_tensor():
 
 
 @pytest.mark.parametrize("table", TABLES)
-def test_a_small_cell_of_each_corner(device, monkeypatch, table):
-    if device.type == "cpu":  # The interpreter is slow, and the kernels have tests of their own.
-        monkeypatch.setenv("MLA_KERNELS", "torch")
-        monkeypatch.setattr(timer, "ROUNDS", 1)
+def test_a_small_cell_of_each_corner(device, quick, table):
     options = Options(device, Peers(device), [Shape(2, 3)], [parse_traffic("2x70")], pool_tokens=256)
     cell = next(cell for cell in corners.cells(options) if cell.table == table)
     (ours,) = (timing for timing in runner.measure(cell, device).timings if timing.role == "ours")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mla_core as mla
-from mla_core.bench import decode, decoders, runner, timer
+from mla_core.bench import decode, decoders, runner
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import LIBRARIES, Peers
 from mla_core.bench.suites import SUITES
@@ -43,10 +43,8 @@ def test_a_wrong_result_stops_the_run_untimed_and_keeps_the_cells_before(error):
 
 
 @pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if suite.cells.__module__ == decode.__name__])
-def test_a_small_cell_of_each_decode_suite(device, monkeypatch, name):
-    if device == CPU:  # The interpreter is slow, and the kernels have tests of their own.
-        monkeypatch.setenv("MLA_KERNELS", "torch")
-        monkeypatch.setattr(timer, "ROUNDS", 1)
+def test_a_small_cell_of_each_decode_suite(device, quick, monkeypatch, name):
+    if device == CPU:
         monkeypatch.setattr(decode, "MODEL_LAYERS", 2)
     options = Options(device, Peers(device), [Shape(8, 2)], [parse_traffic("2x70")], pool_tokens=256)
     if name == "portable" and device == CPU and importlib.util.find_spec("vllm"):

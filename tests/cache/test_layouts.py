@@ -1,4 +1,4 @@
-"""Pins each layout's bytes to its published formula, written out here without `mla_core.layouts`."""
+"""Pins each layout's bytes to its published formula, written out here without `formats.layouts`."""
 
 import pytest
 import torch
@@ -17,12 +17,10 @@ def element(spec, slot, column):
     }[spec.layout]
 
 
-@pytest.mark.parametrize("family", ["auto", "torch"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("layout", ["plain", "segmented", "shuffled"])
 @pytest.mark.parametrize(("page_size", "latent_dim", "rope_dim"), [(64, 512, 64), (16, 256, 32), (48, 512, 0)])
-def test_bytes_follow_the_formula(page_size, latent_dim, rope_dim, layout, dtype, family, device, monkeypatch):
-    monkeypatch.setenv("MLA_KERNELS", family)
+def test_bytes_follow_the_formula(page_size, latent_dim, rope_dim, layout, dtype, kernel_and_reference, device):
     spec = mla.CacheSpec(page_size, latent_dim, rope_dim, dtype, layout)
     slots = [0, 1, 15, page_size + 3, 3 * page_size - 1, 2 * page_size + page_size // 2 + 1]
     values = torch.randn(len(slots), spec.width, generator=torch.Generator().manual_seed(0)).to(dtype).float()

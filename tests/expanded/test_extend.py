@@ -147,7 +147,6 @@ def test_memory_does_not_grow_with_the_prefix(device, heads):
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     short, long = extra_bytes(64 << 10), extra_bytes(320 << 10)
-    print(f"{heads} heads: {short} bytes at 64k, {long} at 320k")
     assert long == short < min(640 << 20, mla.extend_bytes(mla.CacheSpec(), heads, 256, device))
 
 

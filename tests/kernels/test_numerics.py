@@ -1,4 +1,4 @@
-"""The conversions of `kernels.numerics` against torch's, over every code and every rounding boundary."""
+"""The conversions of `kernels.common.numerics` against torch's, over every code and every rounding boundary."""
 
 import numpy
 import pytest

@@ -7,11 +7,13 @@ READERS = {
     "MLA_CACHE_LAYOUT": settings.cache_layout,
     "MLA_PAGE_SIZE": settings.page_size,
     "MLA_FP8_QUERY": settings.fp8_query,
+    "MLA_SHARE_PREFIXES": settings.share_prefixes,
     "MLA_CHECK": settings.check_values,
 }
+DEFAULTS = ["auto", "plain", None, None, True, False]
 
 
-@pytest.mark.parametrize(("name", "default"), list(zip(READERS, ["auto", "plain", None, None, False], strict=True)))
+@pytest.mark.parametrize(("name", "default"), list(zip(READERS, DEFAULTS, strict=True)))
 def test_unset_or_blank_is_the_default(name, default, monkeypatch):
     monkeypatch.delenv(name, raising=False)
     assert READERS[name]() == default
@@ -29,6 +31,7 @@ def test_unset_or_blank_is_the_default(name, default, monkeypatch):
         ("MLA_FP8_QUERY", "ON", True),
         ("MLA_FP8_QUERY", "off", False),
         ("MLA_FP8_QUERY", "Auto", None),
+        ("MLA_SHARE_PREFIXES", " No", False),
         ("MLA_CHECK", "1", True),
         ("MLA_CHECK", "False", False),
     ],
@@ -47,6 +50,7 @@ def test_values_as_people_type_them(name, typed, value, monkeypatch):
         ("MLA_PAGE_SIZE", "-16", "from 1"),
         ("MLA_PAGE_SIZE", "6.4", "whole number"),
         ("MLA_FP8_QUERY", "maybe", "auto"),
+        ("MLA_SHARE_PREFIXES", "auto", "on"),
         ("MLA_CHECK", "2", "1"),
     ],
 )
