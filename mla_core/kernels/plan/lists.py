@@ -23,7 +23,7 @@ MAX_TEAM = tl.constexpr(4)
 
 
 class Lists(NamedTuple):
-    """What a sparse call adds to its `Batch`. Kernels take the fields one by one, as they do that's."""
+    """What a sparse call adds to its `Batch`. Kernels take the fields one by one, as they do a `Batch`'s."""
 
     lengths: tl.tensor | None = None  # None: each list has `width` entries.
     width: tl.tensor | None = None
