@@ -29,7 +29,7 @@ from mla_vllm import NAME, is_from, rules, versions
 from mla_vllm.backend import fusion
 from mla_vllm.backend.routing import SHORT_EXTEND
 
-PAGE = 64
+PAGE = rules.INDEXER_PAGE
 NO_ANSWER = -2  # Throughout a row of `select_keys`.
 LAYER = "models.deepseek_v32.attention"
 

@@ -61,9 +61,7 @@ def of_a_hopper_model(config: VllmConfig) -> Iterator[str]:
     yield from rules.hopper_refusals(model.architecture, arch, str(model.dtype).removeprefix("torch."), cache_dtype)
     if envs.VLLM_BATCH_INVARIANT:
         yield f"vLLM's indexer for {model.architecture} keeps no order among its keys: unset VLLM_BATCH_INVARIANT"
-    name, size = _chosen_page_size(config)
-    if size and size != (needed := rules.PAGE_SIZES.get(model.architecture, size)):
-        yield f"{name} is {size}, but {model.architecture} has pages of {needed}: leave it out"
+    yield from rules.fixed_page_refusals(model.architecture, *_chosen_page_size(config))
     used = {
         "DCP not supported": parallel.decode_context_parallel_size > 1,
         "PCP not supported": parallel.prefill_context_parallel_size > 1,

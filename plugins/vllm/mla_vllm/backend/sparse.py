@@ -36,7 +36,7 @@ WAYS_OUT = {
     "non-MLA not supported": f"{DROP} or, if the model has MLA, {refusals.DRAFTER}",
     "non-causal attention not supported": refusals.DRAFTER,
     "kv_cache_dtype not supported": "use --kv-cache-dtype auto, fp8_ds_mla, fp8_e4m3 or nvfp4_ds_mla",
-    "block_size not supported": f"give a --block-size or MLA_PAGE_SIZE that is a multiple of {indexer.PAGE}",
+    "block_size not supported": rules.PAGE_WAY_OUT,
     **refusals.UNSUPPORTED,
 }
 
