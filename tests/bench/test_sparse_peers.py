@@ -48,8 +48,9 @@ def test_a_small_cell_of_the_suites_that_compare_formats(device, monkeypatch):
     options = Options(device, Peers(device), [Shape(2, 1)], [parse_traffic("1x70")], pool_tokens=128)
     prefill = options._replace(shapes=[Shape(2, 130)])
     cells = [*formats.portable(options), *formats.four_bit(options), next(deepseek_v4.cells(options))]
-    rows = [runner.measure(cell, device) for cell in (*cells, *deepseek_v4.cells(prefill))]
-    assert [row.timings[-1].name for row in rows] == ["fp8_ds_mla", "nvfp4_ds_mla", "mla-core", "mla-core"]
+    cells += [*deepseek_v4.cells(prefill), *deepseek_v4.unpacked_cells(prefill)]
+    rows = [runner.measure(cell, device) for cell in cells]
+    assert [row.timings[-1].name for row in rows] == ["fp8_ds_mla", "nvfp4_ds_mla", *["mla-core"] * 3]
     assert all(0 < row.timings[-1].error <= 0.004 for row in rows)
 
 

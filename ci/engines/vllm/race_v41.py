@@ -31,9 +31,13 @@ def decode(batch: Batch) -> Any:
 
 def prefill(batch: Batch) -> Any:
     """vLLM first unpacks both caches, which is not timed."""
-    layers = [(keys.bfloat16()[:, None], lists[:, None]) for keys, lists in map(batch.unpacked, range(batch.layers))]
-    attend, lengths = torch.ops._flashmla_C.sparse_prefill_fwd, batch.windows[0][2] + batch.compressed[0][2]  # type: ignore[operator]
-    return lambda layer: attend(batch.q, *layers[layer], SCALE, WIDTH, batch.sinks, lengths, None)[0]
+
+    def launch(layer: int) -> torch.Tensor:
+        keys, lists, lengths = batch.in_bfloat16[layer]
+        attend = torch.ops._flashmla_C.sparse_prefill_fwd
+        return attend(batch.q, keys, lists, SCALE, WIDTH, batch.sinks, lengths, None)[0]  # type: ignore[operator]
+
+    return launch
 
 
 def race(heads: int, requests: int, tokens: int) -> str:
