@@ -1,16 +1,13 @@
 """The engines under test and what is done with each. A start is slow, so each turns on several features."""
 
-import itertools
-import multiprocessing
-import subprocess
-import sys
+import functools
 from dataclasses import dataclass, field, replace
 
-from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.engines.sglang.stand_ins import ONE_GPU
 from ci.models import agreement
+from tests.sglang_plugin import serving
 
 MTP = {
     "speculative_algorithm": "NEXTN",
@@ -113,11 +110,8 @@ def stock(checkpoint):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    completions: list
+class Outcome(serving.Outcome):
     events: set
-    tokens_per_draft: float | None
-    tokens_from_host: int
     mixed: list  # Completions without log-probabilities: SGLang mixes no batch that asks for them.
     alone: list  # The first batch again, one request at a time.
     adapted: list  # With the adapter.
@@ -134,51 +128,18 @@ def with_paths(engine, checkpoint):
 
 
 def run(engine, model, folder):
-    """A decoding server gets a prefilling one beside it, and both are sent each request, as a router would."""
-    if "enable_lmcache" in engine.options:
-        return drive(engine, model, folder, engine.options | {"lmcache_config_file": serve_lmcache(folder)})
-    if "disaggregation_mode" not in engine.options:
-        return drive(engine, model, folder, engine.options)
-    options = engine.options | {"disaggregation_bootstrap_port": sglang_engine.free_port()}
-    both_up = multiprocessing.Barrier(2)
-    prefill = options | {"disaggregation_mode": "prefill"}
-    multiprocessing.Process(target=drive, args=(engine, model, folder, prefill, both_up)).start()
-    return drive(engine, model, folder, options, both_up)
+    events = folder / "events"
+    return serving.serve(functools.partial(drive, engine, events), model, events, engine.options, folder)
 
 
-def serve_lmcache(folder):
-    """Starts LMCache's server in the job's process group, and returns the file that names it."""
-    port, config = sglang_engine.free_port(), folder / "lmcache.yaml"
-    where = f"--host 127.0.0.1 --port {port} --supported-transfer-mode auto --disable-observability"
-    what = "--chunk-size 64 --l1-size-gb 1 --eviction-policy LRU"
-    subprocess.Popen([sys.executable, "-m", "lmcache.v1.multiprocess.server", *where.split(), *what.split()])
-    config.write_text(f"mp_host: 127.0.0.1\nmp_port: {port}\n")
-    return str(config)
-
-
-def drive(engine, model, folder, options, both_up=None):
-    llm = sglang_engine.start(model, folder / "events", **options)
-    completions, infos, rooms = [], [], itertools.count(1)
-    if both_up:
-        both_up.wait(processes.JOB_SECONDS)
-
-    def generate(prompts, new_tokens=agreement.NEW_TOKENS, into=completions, **route):
-        route |= {"routed_dp_rank": 0} if "attn_dp_size" in options else {}
-        if port := options.get("disaggregation_bootstrap_port"):
-            route = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port}
-            route["bootstrap_room"] = [next(rooms) for _ in prompts]
-        answers = llm.generate(**sglang_engine.request(prompts, new_tokens), **route)
-        into.extend(map(sglang_engine.completion, prompts, answers))
-        infos.extend(answer["meta_info"] for answer in answers)
-
+def drive(engine, events, client, folder):
+    llm, generate, completions = client.llm, client.generate, client.completions
     first, second = agreement.batches(512)
     if engine.brief and not ON_GPU:
         generate([first[0], first[1][:9]], new_tokens=4)
     else:
         generate(first)
-        if options.keys() & {"enable_hierarchical_cache", "enable_lmcache"}:
-            for token in range(2, 6):  # Pushes the first batch out of the device's cache.
-                llm.generate(**sglang_engine.request([[token] * 400], 1))
+        client.push_to_the_host(400)
         if "max_mamba_cache_size" in engine.options:  # A recurrent state is sure to be saved only near a turn's end.
             turns = [completions[1], completions[3]]
             second = [c.prompt + c.tokens + more for c, more in zip(turns, (first[0], second[1][140:]), strict=True)]
@@ -192,7 +153,7 @@ def drive(engine, model, folder, options, both_up=None):
         completions.append(adapted.pop(0))
 
     alone = []
-    if "enable_deterministic_inference" in options and ON_GPU:
+    if "enable_deterministic_inference" in engine.options and ON_GPU:
         llm.flush_cache()
         for prompt in first:
             generate([prompt], into=alone)
@@ -206,16 +167,6 @@ def drive(engine, model, folder, options, both_up=None):
         answers = llm.generate(input_ids=prompts, sampling_params=sglang_engine.request(prompts)["sampling_params"])
         mixed = [agreement.Completion(p, a["output_ids"], [], 0) for p, a in zip(prompts, answers, strict=True)]
 
-    drafts = sum(info.get("spec_verify_ct", 0) for info in infos)
-    outcome = Outcome(
-        completions,
-        set((folder / "events").read_text().splitlines()),
-        len(infos) * (agreement.NEW_TOKENS - 1) / drafts if drafts else None,
-        sum((info.get("cached_tokens_details") or {}).get(tier, 0) for info in infos for tier in ("host", "storage")),
-        mixed,
-        alone,
-        adapted,
-        sharers,
-    )
+    outcome = client.outcome(Outcome, set(events.read_text().splitlines()), mixed, alone, adapted, sharers)
     print(sorted(outcome.events), flush=True)  # Into the log, for whoever has to explain a failure.
     return outcome

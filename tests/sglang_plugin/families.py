@@ -278,10 +278,10 @@ def eagle3_llama(path):
     return models.edit(path, with_two_inputs, architectures=["LlamaForCausalLMEagle3"], draft_vocab_size=None)
 
 
-def adapter(path):
-    """For `two_heads`. It changes the up-projection by about as much as that is large."""
+def adapter(path, heads=2):
+    """It changes the up-projection by about as much as that is large."""
     draw = torch.Generator().manual_seed(0)
-    shapes = {"lora_A": (LORA_RANK, SIZES["kv_lora_rank"]), "lora_B": (2 * 256, LORA_RANK)}
+    shapes = {"lora_A": (LORA_RANK, SIZES["kv_lora_rank"]), "lora_B": (heads * 256, LORA_RANK)}
     weights = {
         f"base_model.model.model.layers.{layer}.self_attn.kv_b_proj.{name}.weight": (
             torch.randn(shape, generator=draw) * shape[1] ** -0.5

@@ -1,16 +1,14 @@
 """The sparse engines under test and what is done with each."""
 
 import functools
-import gzip
-import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
-from ci.engines.sglang import engine as sglang_engine
-from ci.models import agreement, checkpoints, sparse_weights
-from tests.sglang_plugin import models
-from tests.sglang_plugin.engines import EAGER_PREFILL, FP8, MTP, TWO_ATTENTION_RANKS, TWO_RANKS, Engine
+from ci.engines import launches
+from ci.models import checkpoints, sparse_weights
+from tests.sglang_plugin import families, models, serving
+from tests.sglang_plugin.engines import EAGER_PREFILL, FP8, MTP, SPLIT, TWO_ATTENTION_RANKS, TWO_RANKS, Engine
 
 TOP_K = 2048  # Some of SGLang's kernels select no other number.
 LONG = {
@@ -21,11 +19,11 @@ LONG = {
 }
 
 
-def checkpoint(path, **kind):
-    """With experts and a draft layer, whose fused norm needs more than 256 columns."""
+def checkpoint(path, experts=True, **kind):
+    """With a draft layer, whose fused norm needs more than 256 columns."""
     sizes = mock.patch.dict(checkpoints.SIZES, hidden_size=512, moe_layer_freq=1)
     with sizes, mock.patch.dict(checkpoints.YARN, original_max_position_embeddings=1024):
-        checkpoints.sparse(path, mtp=True, experts=True, **kind)
+        checkpoints.sparse(path, mtp=True, experts=experts, **kind)
     return models.edit(path, index_topk=TOP_K, max_position_embeddings=4096)
 
 
@@ -36,9 +34,12 @@ def sharing_drafts(path, heads=8):
 
 CHECKPOINTS = {
     "v3.2": checkpoint,
+    "v3.2-no-experts": functools.partial(checkpoint, experts=False),
     "glm-5": functools.partial(checkpoint, glm=True, heads=8),
     "glm-5.2": sharing_drafts,
     "glm-5.2-whole": functools.partial(sharing_drafts, heads=64),  # As a rank has it under DP attention.
+    "adapter": functools.partial(families.adapter, heads=16),
+    "step-counts": families.step_counts,
 }
 PLAN_STREAM = {"SGLANG_ENABLE_OVERLAP_PLAN_STREAM": "1"}
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4.0}
@@ -53,57 +54,44 @@ ENGINES = {
     "host-cache": Engine("v3.2", FP8 | HOST_CACHE),
     "idle-rank-mtp": Engine("glm-5.2", MTP | EAGER_PREFILL | TWO_ATTENTION_RANKS | {"chunked_prefill_size": 1024}),
     "two-ranks": Engine("v3.2", FP8 | EAGER_PREFILL | TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1}),
+    "lora": Engine("v3.2", adapter="adapter"),
+    "adaptive": Engine("glm-5.2", MTP | {"speculative_adaptive": True}),
+    "compiled": Engine("v3.2", {"enable_torch_compile": True}),
+    "lmcache": Engine("v3.2", FP8 | {"enable_lmcache": True}),
+    "two-batches": Engine("v3.2-no-experts", SPLIT | {"chunked_prefill_size": 1024}),
+    "disaggregated": Engine("v3.2", FP8 | {"disaggregation_mode": "decode"}),
 }
 
 
 def stock(engine):
-    """The same command without the flag."""
-    return Engine(engine.checkpoint, engine.options | {"attention_backend": None}, engine.variables)
+    """The same command without the flag. SGLang alone would expand a cached prefix without its adapter."""
+    variables = engine.variables | ({"SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0"} if engine.adapter else {})
+    return replace(engine, options=engine.options | {"attention_backend": None}, variables=variables)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    completions: list
+class Outcome(serving.Outcome):
     events: set
-    tokens_per_draft: float | None
-    tokens_from_host: int
     replayed: Counter  # The launches of each kernel in graphs,
     eager: Counter  # and outside them.
 
 
-def count_launches(trace):
-    """Each kernel's launches in a profiler's trace: those of replayed graphs, and the others."""
-    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    graphs = {event["args"]["correlation"] for event in events if event.get("name", "").startswith("cudaGraphLaunch")}
-    kernels = [(event["name"], event["args"]["correlation"]) for event in events if event.get("cat") == "kernel"]
-    return [Counter(name for name, call in kernels if (call in graphs) == replayed) for replayed in (True, False)]
-
-
 def run(engine, model, folder):
-    llm, completions, infos = sglang_engine.start(model, folder / "events", **LONG | engine.options), [], []
-    route = {"routed_dp_rank": 0} if "attn_dp_size" in engine.options else {}
+    events = folder / "events"
+    return serving.serve(functools.partial(drive, engine, events), model, events, LONG | engine.options, folder)
 
-    def generate(prompts):
-        answers = llm.generate(**sglang_engine.request(prompts), **route)
-        completions.extend(map(sglang_engine.completion, prompts, answers))
-        infos.extend(answer["meta_info"] for answer in answers)
 
+def drive(engine, events, client, folder):
     first, second = sparse_weights.batches(512, TOP_K)
-    llm.start_profile(output_dir=str(folder), activities=["CPU", "GPU"], with_stack=False)
+    generate = functools.partial(client.generate, lora_path=engine.adapter)
+    client.llm.start_profile(output_dir=str(folder), activities=["CPU", "GPU"], with_stack=False)
     generate(first)
-    llm.stop_profile()
-    if "enable_hierarchical_cache" in engine.options:  # Pushes the first batch out of the device's cache.
-        for token in range(2, 5):
-            llm.generate(**sglang_engine.request([[token] * 4000], 1))
+    client.llm.stop_profile()
+    client.push_to_the_host(4000)
     for prompt in second:  # One at a time, since a batch takes one path.
         generate([prompt])
-    drafts = sum(info.get("spec_verify_ct", 0) for info in infos)
-    outcome = Outcome(
-        completions,
-        {event for event in (folder / "events").read_text().splitlines() if not event.startswith("module mla_core.")},
-        len(infos) * (agreement.NEW_TOKENS - 1) / drafts if drafts else None,
-        sum((info.get("cached_tokens_details") or {}).get("host", 0) for info in infos),
-        *count_launches(min(folder.glob("*.trace.json.gz"), key=lambda trace: "TP-0" not in trace.name)),
-    )
+    noted = {event for event in events.read_text().splitlines() if not event.startswith("module mla_core.")}
+    trace = min(folder.glob("*.trace.json.gz"), key=lambda trace: "TP-0" not in trace.name)
+    outcome = client.outcome(Outcome, noted, *launches.count(trace))
     print(outcome.events, outcome.replayed, outcome.eager, flush=True)  # For whoever has to explain a failure.
     return outcome

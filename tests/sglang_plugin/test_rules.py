@@ -146,8 +146,8 @@ def test_the_rules_import_nothing_of_sglang():
 
 
 def test_a_flag_that_no_gpu_has_run_is_warned_of():
-    assert not list(rules.option_warnings(rules.UNTRIED_INSIDE.get, SPARSE))
-    options = {"enable_flexkv": True, "enable_lora": True}
-    for model, flags in ((DEEPSEEK, ["--enable-flexkv"]), (SPARSE, ["--enable-flexkv", "--enable-lora"])):
+    assert not list(rules.option_warnings(rules.UNTRIED.get, SPARSE))
+    options = {"enable_flexkv": True, "enable_multi_layer_eagle": True}
+    for model, flags in ((DEEPSEEK, ["--enable-flexkv"]), (SPARSE, ["--enable-flexkv", "--enable-multi-layer-eagle"])):
         warnings = rules.option_warnings(options.get, model)
         assert [warning.partition(" has never been run on a GPU")[0] for warning in warnings] == flags

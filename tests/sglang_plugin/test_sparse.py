@@ -1,6 +1,7 @@
 """Sparse models in the real engine, against transformers and SGLang's own backend. Its indexer needs Hopper."""
 
 import functools
+import importlib.util
 import itertools
 import os
 
@@ -12,18 +13,21 @@ pytest.importorskip("transformers")
 from ci.engines import launches, processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
-from tests.sglang_plugin import sparse_engines
+from tests.sglang_plugin import engines, families, sparse_engines
 from tests.sglang_plugin.sparse_engines import CHECKPOINTS, ENGINES
+from tests.vllm_plugin import info
 
 pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
 DRAFTING = [name for name, engine in ENGINES.items() if "speculative_algorithm" in engine.options]
+PREFILLING = [name for name in ENGINES if name != "disaggregated"]  # Of that pair, the tests see the decoding server.
 GRAPHED = [name for name, engine in ENGINES.items() if "disable_decode_cuda_graph" not in engine.options]
 EXPANDING = [name for name, engine in ENGINES.items() if "disable_prefill_cuda_graph" in engine.options]
 
 
 def each(*names):
-    return pytest.mark.parametrize("name", names)
+    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
 
 
 def compare(reference, completions):
@@ -43,15 +47,19 @@ def model(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcome(request, model, tmp_path_factory):
+def folder(tmp_path_factory):
+    return functools.cache(lambda name, stock: tmp_path_factory.mktemp(f"engine-{name}{'-stock' * stock}-"))
+
+
+@pytest.fixture(scope="module")
+def outcome(request, model, folder):
     """Runs the engines of all selected tests side by side, each with its stock twin."""
 
     @functools.cache
     def job(name, stock):
-        engine = sparse_engines.stock(ENGINES[name]) if stock else ENGINES[name]
-        folder = tmp_path_factory.mktemp(f"engine-{name}{'-stock' * stock}-")
-        run = functools.partial(sparse_engines.run, engine, model(engine.checkpoint), folder)
-        return threads.submit(sglang_engine.run, run, log=folder / "log", variables=engine.variables)
+        engine = engines.with_paths(sparse_engines.stock(ENGINES[name]) if stock else ENGINES[name], model)
+        run = functools.partial(sparse_engines.run, engine, model(engine.checkpoint), folder(name, stock))
+        return threads.submit(sglang_engine.run, run, log=folder(name, stock) / "log", variables=engine.variables)
 
     selected = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
     with processes.side_by_side(len(os.sched_getaffinity(0))) as threads:
@@ -63,6 +71,9 @@ def outcome(request, model, tmp_path_factory):
 @each(*ENGINES)
 def test_answers_agree_with_transformers(name, outcome, model):
     reference = agreement.load_reference(model(ENGINES[name].checkpoint))
+    if ENGINES[name].adapter:
+        assert compare(reference, outcome(name).completions).gap > 0.3
+        reference = families.with_adapter(reference.cpu(), model(ENGINES[name].adapter))
     ours, stock = (compare(reference, outcome(name, stock).completions) for stock in (False, True))
     print(f"{name}: {ours}; stock: {stock}")
     assert stock.gap < 0.15, "the stock backend is no yardstick for this checkpoint"
@@ -85,7 +96,7 @@ def test_shared_prefixes_come_from_the_cache(name, outcome):
     assert [completion.cached_tokens for completion in outcome(name).completions] == [0] * 4 + [3520, 64]
 
 
-@each("host-cache")
+@each("host-cache", "lmcache")
 def test_pages_make_the_round_trip_through_the_host(name, outcome):
     assert outcome(name).tokens_from_host >= sparse_engines.TOP_K
 
@@ -95,8 +106,8 @@ def test_only_the_cores_kernels_attend(name, outcome):
     replayed, eager = outcome(name).replayed, outcome(name).eager
     print(f"{name}: {replayed['hopper_decode']} launches in graphs, and {eager['hopper_decode']} outside")
     assert (replayed if name in GRAPHED else eager)["hopper_decode"] >= agreement.NEW_TOKENS
-    assert (replayed["store_kernel"] > 0) == (name in GRAPHED)
-    assert eager["hopper_decode"] > 0
+    assert (replayed["store_kernel"] > 0) == (name in GRAPHED and not ENGINES[name].adapter)
+    assert eager["hopper_decode"] > 0 or name not in PREFILLING
     assert eager["hopper_prefill"] > 0 or name not in EXPANDING
     assert of_flash_libraries(replayed + eager) == []
 
@@ -114,13 +125,38 @@ def test_every_phase_replays_a_graph_under_the_overlap_scheduler(name, outcome):
     phases = [
         "Decode",
         *["EAGLEDraft", "EAGLEDraftExtend"] * (name in DRAFTING),
-        *["Prefill"] * (name not in EXPANDING),
+        *["Prefill"] * (name in PREFILLING and name not in EXPANDING),
     ]
     expected = {f"replay {phase}CudaGraphRunner" for phase in phases}
-    assert (expected | {"overlap scheduler"}) - outcome(name).events == set()
+    assert (expected | ({"overlap scheduler"} if name in PREFILLING else set())) - outcome(name).events == set()
 
 
-@each(*DRAFTING)
+@each(*ENGINES)
+def test_info_foretells_what_the_engine_does(name, outcome, model, folder):
+    outcome(name)
+    engine = ENGINES[name]
+    info.assert_agrees("SGLang", model(engine.checkpoint), engine.options, {}, folder(name, False) / "log")
+
+
+FEATURE_EVENTS = {
+    "compiled": {"compiled decode"},
+    "two-batches": {"split EXTEND", "split DECODE"},
+    "disaggregated": {"sent pages"},
+}
+
+
+@each(*FEATURE_EVENTS)
+def test_a_feature_takes_effect(name, outcome):
+    assert FEATURE_EVENTS[name] - outcome(name).events == set()
+
+
+@each("adaptive")
+def test_the_number_of_drafts_follows_the_batch(name, outcome, folder):
+    outcome(name)
+    assert all(f"steps {change}" in (folder(name, False) / "log").read_text() for change in ("3 -> 0", "-> 3"))
+
+
+@each(*(name for name in DRAFTING if name != "adaptive"))
 def test_drafts_are_accepted_as_without_the_flag(name, outcome):
     """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
     ours, stock = outcome(name).tokens_per_draft, outcome(name, stock=True).tokens_per_draft

@@ -1,6 +1,7 @@
 """DeepSeek-V4 and V4.1 in the real engine, beside SGLang's own backend. Their layers run only on a GPU."""
 
 import functools
+import importlib.util
 import json
 from concurrent import futures
 
@@ -14,6 +15,7 @@ from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement, deepseek_v4
 from tests.sglang_plugin import v4_engines
 from tests.sglang_plugin.v4_engines import ENGINES, MTP
+from tests.vllm_plugin import info
 
 pytestmark = [pytest.mark.slow, pytest.mark.hopper]
 
@@ -21,7 +23,9 @@ KERNEL = "hopper_decode"
 
 
 def each(condition=lambda engine: True):
-    return pytest.mark.parametrize("name", [name for name, engine in ENGINES.items() if condition(engine)])
+    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
+    names = [name for name, engine in ENGINES.items() if condition(engine)]
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
 
 
 @pytest.fixture(scope="module")
@@ -80,17 +84,28 @@ def test_a_prefix_is_found(name, result):
     assert [one.cached_tokens > 0 for one in result(name).completions][:5] == [False] * 4 + [True]
 
 
+@each(lambda engine: "enable_lmcache" in engine.options)
+def test_pages_make_the_round_trip_through_the_host(name, result):
+    assert result(name).tokens_from_host >= 2048
+
+
+@each(lambda engine: "kv_canary" in engine.options)
+def test_the_canary_watches_the_window(name, result):
+    assert any("canary" in kernel for kernel in result(name).launches)
+
+
 @each()
 def test_only_the_core_attends_and_graphs_replay_it(name, result):
     """A replay makes no call, so the launches beyond the calls are those of graphs."""
     ours, stock = result(name), result(name, "stock")
+    prefills = "disaggregation_mode" not in ENGINES[name].options  # Of that pair, the tests see the decoding server.
     calls = {event: count for event, count in ours.events.items() if event.startswith("call")}
     print(f"{name}: {ours.launches[KERNEL]} launches, {ours.events}")
-    assert list(calls) == [f"call with {ENGINES[name].heads} heads"]
+    assert list(calls) == [f"call with {ENGINES[name].heads} heads"] * prefills
     assert ours.launches[KERNEL] - sum(calls.values()) >= ours.events["replay DecodeCudaGraphRunner"] > 0
     assert not [event for event in ours.events if event.startswith("compiled mla_core")]
     assert ("replay PrefillCudaGraphRunner" in ours.events) == ("cuda_graph_backend_prefill" in ENGINES[name].options)
-    for theirs in ("flash_fwd_splitkv_mla", "sparse_attn_fwd"):
+    for theirs in ["flash_fwd_splitkv_mla", *["sparse_attn_fwd"] * prefills]:
         assert [any(theirs in kernel for kernel in side.launches) for side in (ours, stock)] == [False, True]
     assert KERNEL not in stock.launches
 
@@ -99,8 +114,14 @@ def test_only_the_core_attends_and_graphs_replay_it(name, result):
 def test_as_many_drafts_are_accepted_as_with_the_stock_backend(name, result):
     """The output cannot show a fault in the drafter's attention, since wrong drafts are only rejected."""
     ours, stock = result(name), result(name, "stock")
-    print(f"{name}: {ours.tokens_a_step:.2f} tokens a step; FlashMLA: {stock.tokens_a_step:.2f}")
-    assert ours.tokens_a_step >= 0.85 * stock.tokens_a_step > 2
+    print(f"{name}: {ours.tokens_per_draft:.2f} tokens a draft; FlashMLA: {stock.tokens_per_draft:.2f}")
+    assert ours.tokens_per_draft >= 0.85 * stock.tokens_per_draft > 2
+
+
+@each()
+def test_info_foretells_what_the_engine_does(name, result, folder):
+    result(name)
+    info.assert_agrees("SGLang", folder(name, "model"), ENGINES[name].options, {}, folder(name, "ours") / "log")
 
 
 @each()

@@ -1,17 +1,18 @@
 """The engines for DeepSeek-V4, what is done with each, and what its worker reports."""
 
 import functools
-import gzip
-import json
 import os
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton
 
-from ci.engines.sglang import engine as sglang_engine
-from ci.models import agreement, deepseek_v4, pooled_keys
+from ci.engines import launches
+from ci.models import deepseek_v4, pooled_keys
+from tests.sglang_plugin import serving
+from tests.sglang_plugin.engines import MTP as NEXTN
 
 OPTIONS = {
     "context_length": 6144,
@@ -20,12 +21,7 @@ OPTIONS = {
     "swa_full_tokens_ratio": 1.0,  # A prefix is found only while the window before its end is kept.
     "cuda_graph_bs_prefill": None,
 }
-MTP = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_num_steps": 3,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 4,
-}
+MTP = NEXTN | {"speculative_algorithm": "EAGLE"}  # Without the flag, SGLang takes only this name for V4.
 DSPARK = {"speculative_algorithm": "DSPARK"}
 PREFILL_GRAPHS = {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [64, pooled_keys.STEP_TOKENS]}
 
@@ -62,45 +58,52 @@ ENGINES = {
     "flash-whole": Engine(64, 512, PREFILL_GRAPHS),
     "pro-whole-mtp": Engine(128, 1024, MTP),
     "v4.1-dspark": Engine(8, 512, DSPARK, is_v41=True),
+    "canary": Engine(8, 512, {"kv_canary": "raise"}),
+    "lmcache": Engine(8, 512, {"enable_lmcache": True, "page_size": 256}),
+    "disaggregated": Engine(8, 512, {"disaggregation_mode": "decode"}),
 }
 
 
-class Result(NamedTuple):
-    completions: list
-    tokens_a_step: float
+@dataclass(frozen=True)
+class Outcome(serving.Outcome):
     events: Counter
-    launches: Counter  # Of kernels and of graphs, after start-up.
+    launches: Counter  # Of each kernel, after start-up.
 
 
 def run(engine, model, folder):
     from sglang.srt.entrypoints.engine import Engine as SglangEngine
 
     os.environ["SGLANG_OPT_FLASHMLA_SPARSE_PREFILL"] = str(engine.unpacks)
-    worker = functools.partial(run_scheduler, folder / "events", engine.audits)
+    worker = functools.partial(run_scheduler, folder, engine.audits)
     SglangEngine.run_scheduler_process_func = staticmethod(worker)
-    llm, completions, steps = sglang_engine.start(model, **OPTIONS | engine.options), [], 0
-    llm.start_profile(output_dir=str(folder), activities=["GPU"], with_stack=False)
-    for batch in pooled_keys.batches(engine.top_k):
-        answers = llm.generate(**sglang_engine.request(batch))
-        completions += map(sglang_engine.completion, batch, answers)
-        steps += sum(answer["meta_info"].get("spec_verify_ct") or agreement.NEW_TOKENS - 1 for answer in answers)
-    llm.stop_profile()
+    return serving.serve(functools.partial(drive, engine), model, None, OPTIONS | engine.options, folder)
+
+
+def drive(engine, client, folder):
+    first, second = pooled_keys.batches(engine.top_k)
+    client.llm.start_profile(output_dir=str(folder), activities=["GPU"], with_stack=False)
+    client.generate(first)
+    client.push_to_the_host(4000)
+    client.generate(second)
+    client.llm.stop_profile()
     (trace,) = folder.glob("*.trace.json.gz")
-    launches = Counter(event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"])
     events = Counter((folder / "events").read_text().splitlines())
-    return Result(completions, len(completions) * (agreement.NEW_TOKENS - 1) / steps, events, launches)
+    return client.outcome(Outcome, events, sum(launches.count(trace), Counter()))
 
 
-def run_scheduler(events, audits, server_args, *args, **options):
+def run_scheduler(folder, audits, server_args, *args, **options):
     """Lists the calls of the core, the replays and the compilations that follow start-up."""
+    from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
     from sglang.srt.managers import scheduler
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
     from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
     from sglang.srt.models.deepseek_v4 import MqaAttentionBase
 
     import mla_core
+    from ci.engines.sglang.wire import LoopbackWire
 
-    file = events.open("a", buffering=1)
+    mooncake_transfer_engine.MooncakeTransferEngine = LoopbackWire
+    file = (folder / ("prefill" if server_args.disaggregation_mode == "prefill" else "") / "events").open("a", 1)
 
     def watch(owner, name, describe):
         original = getattr(owner, name)

@@ -30,7 +30,6 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "enable_page_major_kv_layout": (False, "it interleaves the layers' rows, in the pool of --enable-unified-memory"),
     "enable_prefill_cp": (False, "it splits a prompt over ranks, and leaves it to the backend to gather the keys"),
     "enable_unified_memory": (False, "its tables hold virtual slots, which the backend would have to translate"),
-    "kv_canary": ("none", "SGLang has a canary for no cache of latents but DeepSeek-V4's window, and that is untried"),
     "prefill_only_disable_kv_cache": (False, "it allocates no cache, and this backend writes every key to one"),
     "training_free_loop": (None, "SGLang loops the layers of no MLA model"),
     "use_ray": (False, "Ray's workers load no plugin"),
@@ -46,20 +45,8 @@ COPY_ROWS: dict[str, Any] = {
     "radix_cache_backend": None,
 }
 
-# These are taken, but no GPU has run them with this backend. The value is the one that turns each off.
+# These are taken, but no GPU has run them with this backend; each of `KINDS` adds its own. The value turns each off.
 UNTRIED: dict[str, Any] = {"enable_flexkv": False, "enable_unified_cache_external_linker": False}
-# Nor has any run these with a model of `KINDS`.
-UNTRIED_INSIDE: dict[str, Any] = UNTRIED | {
-    "disaggregation_mode": "null",
-    "enable_encoder_swa_bounded_replay": False,
-    "enable_hisparse": False,
-    "enable_lmcache": False,
-    "enable_lora": False,
-    "enable_multi_layer_eagle": False,
-    "enable_torch_compile": False,
-    "enable_two_batch_overlap": False,
-    "speculative_adaptive": False,
-}
 
 # Nothing in these models reads a page as rows. Any other gets plain pages, on which such a reader does no harm.
 ANY_LAYOUT = frozenset(
@@ -103,6 +90,8 @@ def model_refusals(model: Model) -> Iterator[str]:
 def option_refusals(option: Options, model: Model, drafter: Model | None = None) -> Iterator[str]:
     """`drafter` is the draft model, if it has a checkpoint of its own."""
     yield from _unsupported(option, UNSUPPORTED)
+    if option("kv_canary") not in (None, "none") and model.attention != "compressed":
+        yield "--kv-canary is not supported, since SGLang has one for no cache of latents but DeepSeek-V4's: drop it"
     if option("model_impl") not in (None, "auto", "sglang"):
         yield f"--model-impl {option('model_impl')} builds none of SGLang's MLA layers: drop it"
     yield from _dtypes(option, model, drafter)
@@ -143,7 +132,7 @@ def device_refusals(model: Model, arch: str) -> Iterator[str]:
 
 
 def option_warnings(option: Options, model: Model) -> Iterator[str]:
-    for name, off in (UNTRIED_INSIDE if model.attention in KINDS else UNTRIED).items():
+    for name, off in (UNTRIED | (KINDS[model.attention].UNTRIED if model.attention in KINDS else {})).items():
         if option(name) not in (off, None):
             what = f"{_flag(name)} has never been run on a GPU with {NAME} and such a model"
             yield f"{what}: compare its answers with another backend's"

@@ -25,6 +25,15 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "dcp_size": (1, "SGLang does not shard this model's caches"),
     "enable_deterministic_inference": (False, "SGLang's layers around this model's attention have no such mode"),
 }
+UNTRIED: dict[str, Any] = {
+    "enable_encoder_swa_bounded_replay": False,
+    "enable_hisparse": False,
+    "enable_lora": False,
+    "enable_multi_layer_eagle": False,
+    "enable_torch_compile": False,
+    "enable_two_batch_overlap": False,
+    "speculative_adaptive": False,
+}
 
 
 def routes(option: Options) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch
 
 import mla_core as mla
 from mla_sglang import NAME, hooking
+from mla_sglang.backend import layers
 from mla_sglang.sparse import queries, rules
 from mla_sglang.sparse.memory import Caches
 
@@ -34,6 +35,8 @@ def take_one_route(original: Callable, backend: Any, model_runner: Any, *args: A
     original(backend, model_runner, *args, **options)
     backend.dsa_prefill_impl = backend.dsa_decode_impl = ROUTE
     backend.core_caches = Caches(backend)
+    if any(layer.has_adapters for layer in layers.find(model_runner.model)):
+        backend.supports_mha_one_shot = False  # It expands cached tokens too, and LoRA takes any rows for new ones.
     queries.prepare_under_the_indexer(model_runner.model)
 
 

@@ -34,7 +34,7 @@ def update_and_absorb(
     **options: Any,
 ) -> tuple[torch.Tensor, ...]:
     """SGLang calls this only with plain bfloat16 weights. `latent` is normalised, and `keys` ends in the rope part."""
-    backend, rope, (tokens, heads, _) = get_attn_backend().resolve(batch.forward_mode), attention.rotary_emb, q.shape
+    backend, (tokens, heads, _) = get_attn_backend().resolve(batch.forward_mode), q.shape
     cache = backend.core_caches.over(backend.kv_layers.read(attention.attn_mqa.layer_id).key())
     if tokens > mla.max_projected_tokens(cache.spec, heads, cache.device):
         return original(attention, q, keys, latent, batch, **options)
@@ -46,7 +46,7 @@ def update_and_absorb(
         k_rope.squeeze(1),
         q_nope,
         q_rope,
-        rotary=mla.Rotary(rope.cos_sin_cache, style="neox" if rope.is_neox_style else "gptj"),
+        rotary=layers.rotary(attention),
         positions=batch.positions[:tokens],
         skip_slot=PADDING_SLOT,
         w_uk=options["w_kc"],

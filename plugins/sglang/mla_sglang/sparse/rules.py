@@ -31,6 +31,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "enable_deterministic_inference": (False, "SGLang's indexer chooses and orders keys differently from run to run"),
     "enable_hisparse": (False, "SGLang allows it only with FlashMLA's kernels"),
 }
+UNTRIED: dict[str, Any] = {"enable_multi_layer_eagle": False}
 
 
 def routes(option: Options) -> dict[str, Any]:
