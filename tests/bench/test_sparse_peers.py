@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mla_core as mla
-from mla_core.bench import deepseek_v4, formats, runner, sparse, timer
+from mla_core.bench import deepseek_v4, formats, runner, sparse
 from mla_core.bench.cells import Options
 from mla_core.bench.peers import Peers
 from mla_core.bench.workloads import SCALE, Case, Shape, parse_traffic
@@ -30,20 +30,14 @@ def test_a_list_holds_distinct_keys_that_its_token_may_see(device):
         assert len(visible & set(slots)) == min(len(visible), 2048) == 2048 - slots.count(-1)
 
 
-def test_a_small_cell_of_each_format(device, monkeypatch):
-    if device.type == "cpu":  # The interpreter is slow, and the kernels have tests of their own.
-        monkeypatch.setenv("MLA_KERNELS", "torch")
-        monkeypatch.setattr(timer, "ROUNDS", 1)
+def test_a_small_cell_of_each_format(device, quick):
     options = Options(device, Peers(device), [Shape(8, 2)], [parse_traffic("2x70")], pool_tokens=256)
     rows = [runner.measure(cell, device) for cell in sparse.cells(options)]
     assert [row.table for row in rows] == ["bf16 cache, under 64 heads", "fp8_ds_mla cache, under 64 heads"]
     assert all(0 < row.timings[-1].error <= 0.004 for row in rows)
 
 
-def test_a_small_cell_of_the_suites_that_compare_formats(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setenv("MLA_KERNELS", "torch")
-        monkeypatch.setattr(timer, "ROUNDS", 1)
+def test_a_small_cell_of_the_suites_that_compare_formats(device, quick, monkeypatch):
     monkeypatch.setattr(deepseek_v4, "LAYERS", {"short": deepseek_v4.Layer(ratio=4, top_k=128, context=600)})
     options = Options(device, Peers(device), [Shape(2, 1)], [parse_traffic("1x70")], pool_tokens=128)
     prefill = options._replace(shapes=[Shape(2, 130)])
