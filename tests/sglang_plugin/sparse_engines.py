@@ -56,7 +56,6 @@ ENGINES = {
     "two-ranks": Engine("v3.2", FP8 | EAGER_PREFILL | TWO_RANKS | {"tp_size": 2, "moe_dense_tp_size": 1}),
     "lora": Engine("v3.2", adapter="adapter"),
     "adaptive": Engine("glm-5.2", MTP | {"speculative_adaptive": True}),
-    "compiled": Engine("v3.2", {"enable_torch_compile": True}),
     "lmcache": Engine("v3.2", FP8 | {"enable_lmcache": True}),
     "two-batches": Engine("v3.2-no-experts", SPLIT | {"chunked_prefill_size": 1024}),
     "disaggregated": Engine("v3.2", FP8 | {"disaggregation_mode": "decode"}),

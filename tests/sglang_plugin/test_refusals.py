@@ -54,6 +54,7 @@ ARGUMENTS = {
     "sparse, another route": ({}, SPARSE | {"dsa_prefill_backend": "tilelang"}, "drop --dsa-prefill-backend"),
     "sparse, another prefill": ({}, SPARSE | {"prefill_attention_backend": "dsa"}, "drop --prefill-attention-backend"),
     "sparse, HiSparse": unsupported("enable_hisparse", **SPARSE),
+    "sparse, compiled": unsupported("enable_torch_compile", **SPARSE),
     "sparse, deterministic": unsupported("enable_deterministic_inference", **SPARSE),
     **({} if is_hopper() else {"sparse, off Hopper": ({}, SPARSE, "off Hopper, SGLang gives this model other")}),
     "off the layouts' list": (SEGMENTED, model("MiniCPM3ForCausalLM"), "MiniCPM3ForCausalLM gets only plain pages"),

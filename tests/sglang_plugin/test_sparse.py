@@ -139,7 +139,6 @@ def test_info_foretells_what_the_engine_does(name, outcome, model, folder):
 
 
 FEATURE_EVENTS = {
-    "compiled": {"compiled decode"},
     "two-batches": {"split EXTEND", "split DECODE"},
     "disaggregated": {"sent pages"},
 }
@@ -153,7 +152,7 @@ def test_a_feature_takes_effect(name, outcome):
 @each("adaptive")
 def test_the_number_of_drafts_follows_the_batch(name, outcome, folder):
     outcome(name)
-    assert all(f"steps {change}" in (folder(name, False) / "log").read_text() for change in ("3 -> 0", "-> 3"))
+    assert all(f"steps {change}" in (folder(name, False) / "log").read_text() for change in ("3 -> 0", "0 -> 3"))
 
 
 @each(*(name for name in DRAFTING if name != "adaptive"))

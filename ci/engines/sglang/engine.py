@@ -1,7 +1,9 @@
 """Starts the real SGLang, each engine in a process of its own: on the GPU if there is one, else in the interpreter."""
 
+import contextlib
 import functools
 import multiprocessing
+import random
 import socket
 from pathlib import Path
 from typing import Any
@@ -63,9 +65,11 @@ run = RUNNER.run
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the kernel hands out, where a neighbour's connection may take it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_000)))
+            return probe.getsockname()[1]
 
 
 def start(model: Path | str, events: Path | None = None, **options: Any) -> Any:

@@ -30,6 +30,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "dcp_size": (1, "SGLang merges a sparse model's shards only from other libraries' kernels"),
     "enable_deterministic_inference": (False, "SGLang's indexer chooses and orders keys differently from run to run"),
     "enable_hisparse": (False, "SGLang allows it only with FlashMLA's kernels"),
+    "enable_torch_compile": (False, "SGLang's indexer has no path that it can compile, under any backend"),
 }
 UNTRIED: dict[str, Any] = {"enable_multi_layer_eagle": False}
 
