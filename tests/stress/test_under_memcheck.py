@@ -27,7 +27,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on the path"),
 ]
 
-SEEDS, PROCESSES = 3, 4
+SEEDS, PROCESSES = 3, 7
 ROOT, MODULE = Path(__file__).parents[2], "tests.stress.test_under_memcheck"
 SOURCES = "\n".join(path.read_text() for path in (ROOT / "mla_core" / "kernels").rglob("*.py"))
 # Only a kernel that the host launches gives `jit` options.
@@ -38,6 +38,7 @@ def memcheck(features=(), wgmma="yes"):
     """Without torch's caching allocator, each tensor is an allocation whose ends the tool knows."""
     options = ["--padding", "1024", "--report-api-errors", "no", "--kernel-name", f"regex={'|'.join(KERNELS)}"]
     options += ["--check-warpgroup-mma", wgmma]
+    options += ["--target-processes", "application-only"]  # Following Triton's child processes can hang the tool.
     command = ["compute-sanitizer", "--error-exitcode", "1", *options, sys.executable, "-m", MODULE, *features]
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
