@@ -1,16 +1,25 @@
 """What the tests of every kind of model do with an engine: start the servers beside it, and send it requests."""
 
+import importlib.util
 import itertools
 import multiprocessing
 import subprocess
 import sys
 from dataclasses import dataclass
 
+import pytest
+
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 
 HOST_TIERS = ("host", "storage")
+
+
+def each(*names):
+    """Runs a test for each of these engines."""
+    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
 
 
 @dataclass(frozen=True)

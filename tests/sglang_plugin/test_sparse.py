@@ -1,7 +1,6 @@
 """Sparse models in the real engine, against transformers and SGLang's own backend. Its indexer needs Hopper."""
 
 import functools
-import importlib.util
 import itertools
 import os
 
@@ -14,6 +13,7 @@ from ci.engines import launches, processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 from tests.sglang_plugin import engines, families, sparse_engines
+from tests.sglang_plugin.serving import each
 from tests.sglang_plugin.sparse_engines import CHECKPOINTS, ENGINES
 from tests.vllm_plugin import info
 
@@ -23,11 +23,6 @@ DRAFTING = [name for name, engine in ENGINES.items() if "speculative_algorithm" 
 PREFILLING = [name for name in ENGINES if name != "disaggregated"]  # Of that pair, the tests see the decoding server.
 GRAPHED = [name for name, engine in ENGINES.items() if "disable_decode_cuda_graph" not in engine.options]
 EXPANDING = [name for name, engine in ENGINES.items() if "disable_prefill_cuda_graph" in engine.options]
-
-
-def each(*names):
-    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
 
 
 def compare(reference, completions):

@@ -1,7 +1,6 @@
 """DeepSeek-V4 and V4.1 in the real engine, beside SGLang's own backend. Their layers run only on a GPU."""
 
 import functools
-import importlib.util
 import json
 from concurrent import futures
 
@@ -13,7 +12,7 @@ pytest.importorskip("sglang")
 from ci.engines import processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement, deepseek_v4
-from tests.sglang_plugin import v4_engines
+from tests.sglang_plugin import serving, v4_engines
 from tests.sglang_plugin.v4_engines import ENGINES, MTP
 from tests.vllm_plugin import info
 
@@ -23,9 +22,7 @@ KERNEL = "hopper_decode"
 
 
 def each(condition=lambda engine: True):
-    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
-    names = [name for name, engine in ENGINES.items() if condition(engine)]
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
+    return serving.each(*(name for name, engine in ENGINES.items() if condition(engine)))
 
 
 @pytest.fixture(scope="module")
