@@ -14,7 +14,7 @@ FORMAT = "fp8_ds_mla_v4"
 
 MANY_HEADS = 64
 SLOWER = (
-    f"from {MANY_HEADS} heads a rank, a prefill's attention runs at about 0.9x of FlashMLA's speed, and a large "
+    f"from {MANY_HEADS} heads a rank, a prefill's attention runs at about 0.95x of FlashMLA's speed, and a large "
     "decode's may be slower too: time both, or leave the flag off a server that mostly prefills"
 )
 
