@@ -8,19 +8,14 @@ import functools
 import itertools
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
-import tempfile
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
 from unittest import mock
 
-import networkx
 import pytest
 import torch
-import triton
 
 import mla_core as mla
 from mla_core import CacheSpec
@@ -29,24 +24,14 @@ from mla_core.absorbed.shard import WHOLE
 from mla_core.testing import offline
 from mla_core.tuning.projection import BATCHES
 from tests.kernels import compile_matrix as matrix
+from tests.kernels import machine_code
 from tests.kernels.compile_matrix import BF16, FP8
+from tests.kernels.machine_code import count
 
 pytestmark = pytest.mark.slow
 
 WARM_UP, LATER = 1, (2, 3, 16, 17, 256)  # Batch sizes.
-COPIES = "UTMALDG|LDGSTSBAR|HMUL2.BF16"  # By TMA, by cp.async, or dequantised in registers.
 WATCHED = ("hopper_decode", "hopper_prefill", "score_rows", "fill_lists")  # On SM90, their machine code is read.
-
-
-class Kernel(NamedTuple):
-    name: str
-    shared_bytes: int
-    compiled_late: bool
-    has_fp8_type: bool
-    wgmma_loops: list[list[str]]  # The instructions of each.
-    loader_loops: list[list[str]]
-    unused_barriers: int
-    sum_layouts: set[str]  # Of the float32 matrices that it reduces.
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +129,6 @@ def assert_runs_at_speed(kernel):
     assert not count(kernel.loader_loops, "^(LDL|STL)"), "the loader's loop spills"
 
 
-def count(loops, pattern):
-    return sum(bool(re.search(pattern, text)) for loop in loops for text in loop)
-
-
 # The calls below vary all that an engine's batches vary: counts, strides that follow them, and where slices start.
 
 
@@ -242,47 +223,4 @@ def compile_kernels(arch, call, *case):
         warm = list(kernels)
         for size in LATER:
             call(size, *case)
-    reports = []
-    for kernel in dict.fromkeys(kernels):
-        graph = control_flow(kernel) if kernel.name in watched else networkx.DiGraph()
-        # The loader's loop over tiles is the one that both copies and waits for a barrier.
-        loops = [list(innermost_loops(graph, *marks)) for marks in (["GMMA"], [COPIES, "PHASECHK"])]
-        ir, late = kernel.asm["ttgir"], kernel not in warm
-        sums = set(re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\) ->", ir))
-        shared = kernel.metadata.shared
-        reports.append(Kernel(kernel.name, shared, late, "f8E" in ir, *loops, unused_barriers(ir), sums))
-    return reports
-
-
-def unused_barriers(ir):
-    """How many rings of barriers are allocated, but not passed to the partitions, which all get the same arguments."""
-    passed = "".join(re.findall(r"partition0\(.*", ir))
-    return len(re.findall(r"local_alloc .*xi64", ir)) - len(re.findall(r"memdesc<[\dx]+xi64", passed))
-
-
-def control_flow(kernel):
-    """A node for each machine instruction, by address."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
-        cubin.write(kernel.asm["cubin"])
-        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
-    graph = networkx.DiGraph()
-    for at, predicate, opcode, rest in re.findall(r"/\*([0-9a-f]+)\*/\s+(@\S+ )?(\w+)(.*?);", listing):
-        graph.add_node(address := int(at, 16), text=opcode + rest)
-        if opcode == "BRA":
-            graph.add_edge(address, int(rest.split()[-1], 16))
-        is_conditional = predicate or (opcode == "BRA" and "," in rest)
-        if is_conditional or opcode not in ("BRA", "BRX", "EXIT", "RET"):
-            graph.add_edge(address, address + 16)
-    return graph
-
-
-def innermost_loops(graph, *patterns):
-    """Those that have an instruction of each pattern.
-
-    Without the instructions through which it is entered, a loop falls apart into the loops inside it.
-    """
-    for loop in networkx.strongly_connected_components(graph):
-        texts = [graph.nodes[address].get("text", "") for address in loop]
-        if len(loop) > 1 and all(count([texts], pattern) for pattern in patterns):
-            entries = {address for address in loop if set(graph.pred[address]) - loop} or {min(loop)}
-            yield from list(innermost_loops(graph.subgraph(loop - entries).copy(), *patterns)) or [texts]
+    return [machine_code.read(kernel, kernel not in warm, kernel.name in watched) for kernel in dict.fromkeys(kernels)]
