@@ -8,9 +8,10 @@ import torch
 
 import mla_core as mla
 from mla_core.bench import decode, prefill
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import fa3_peers, ours
-from mla_core.bench.workloads import SCALE, Batch, Case, parse_shape, parse_traffic
+from mla_core.bench.workloads import SCALE, Case, parse_shape, parse_traffic
 
 PADDED_TOKENS = 512
 

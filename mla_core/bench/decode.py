@@ -10,6 +10,7 @@ import torch
 import mla_core as mla
 from mla_core.absorbed.plan import Step
 from mla_core.bench import flashinfer_peers
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import fa3, hopper_peers, ours, ours_under, planner, portable_kernels, triton_mla
 from mla_core.bench.floor import read_floor
@@ -18,7 +19,6 @@ from mla_core.bench.workloads import (
     GRID_SHAPES,
     GRID_TRAFFIC,
     SCALE,
-    Batch,
     Case,
     parse_dtype,
     parse_shape,

@@ -15,9 +15,10 @@ import triton
 
 import mla_core as mla
 from mla_core.absorbed.plan import Step
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Contestant
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import SCALE, Batch
+from mla_core.bench.workloads import SCALE
 from mla_core.runtime import devices
 
 PEER_BOUND = 0.01

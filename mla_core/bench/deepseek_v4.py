@@ -10,11 +10,12 @@ import torch.nn.functional as F
 
 import mla_core as mla
 from mla_core.absorbed.sparse import Lists
+from mla_core.bench.batch import worst_error
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND
 from mla_core.bench.peers import Peers
 from mla_core.bench.sparse import PEER_HEADS, SHAPES, TIMED_TOKENS, by_heads
-from mla_core.bench.workloads import MAX_LAYERS, POOL_TOKENS, Shape, worst_error
+from mla_core.bench.workloads import MAX_LAYERS, POOL_TOKENS, Shape
 from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Contestant
 from mla_core.bench.decoders import FP8_PEER_BOUND, PEER_BOUND
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import SCALE, Batch
+from mla_core.bench.workloads import SCALE
 
 WORKSPACE_BYTES = 128 << 20  # As its manual suggests.
 SPECIAL_HEADS = 8  # Its all-FP8 kernel and its sparse kernel take no other count.

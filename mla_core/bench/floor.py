@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Contestant
-from mla_core.bench.workloads import Batch
 from mla_core.runtime.launch import launch
 
 PARTS = 9  # Programs for each page: a ninth of 64 tokens of 576 is a power of two.

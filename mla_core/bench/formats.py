@@ -8,8 +8,9 @@ import torch
 
 from mla_core import CacheSpec
 from mla_core.bench import decoders, sparse
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
-from mla_core.bench.workloads import Batch, Case, Shape, Traffic, parse_shape, parse_traffic, stored_as
+from mla_core.bench.workloads import Case, Shape, Traffic, parse_shape, parse_traffic, stored_as
 from mla_core.runtime.checks import FP8
 
 BYTES_656, BYTES_352 = (CacheSpec(dtype=FP8, format=name) for name in ("fp8_ds_mla", "nvfp4_ds_mla"))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from mla_core.bench import decoders, deepseek_v4, sparse
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import DTYPE_NAMES, Batch, Case, stored_as
+from mla_core.bench.workloads import DTYPE_NAMES, Case, stored_as
 from mla_core.runtime.devices import Device
 
 SUITE = "model"

@@ -9,8 +9,9 @@ import torch
 
 import mla_core as mla
 from mla_core.bench import decoders
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
-from mla_core.bench.workloads import SCALE, Batch, Case, Shape, Traffic, parse_shape, parse_traffic
+from mla_core.bench.workloads import SCALE, Case, Shape, Traffic, parse_shape, parse_traffic
 from mla_core.reference import prefill as reference
 from mla_core.testing.measures import relative_error
 

@@ -8,9 +8,10 @@ import torch
 
 import mla_core as mla
 from mla_core.bench import decode
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import planner
-from mla_core.bench.workloads import SCALE, Batch, Case
+from mla_core.bench.workloads import SCALE, Case
 from mla_core.reference import update as reference
 from mla_core.reference.projection import per_head
 from mla_core.runtime.checks import FP8

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mla_core.bench import decode
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import ours
-from mla_core.bench.workloads import GRID_TRAFFIC, SHARED_TRAFFIC, Batch, Case
+from mla_core.bench.workloads import GRID_TRAFFIC, SHARED_TRAFFIC, Case
 
 
 def gain(options: Options) -> Iterator[Cell]:

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 import mla_core as mla
 from mla_core.bench import flashinfer_peers
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Cell, Contestant, Options
 from mla_core.bench.decoders import PEER_BOUND, bind
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import SCALE, Batch, Case, Shape, Traffic, parse_traffic, stored_as
+from mla_core.bench.workloads import SCALE, Case, Shape, Traffic, parse_traffic, stored_as
 from mla_core.reference import cache as reference
 from mla_core.runtime.checks import FP8
 

@@ -14,13 +14,14 @@ from mla_core.runtime import checks, devices
 from mla_core.testing.offline import GPUS
 
 DEFAULTS = {"tp": 1, "drafts": 0, "engine": None, "batch": 64, "context": 8192, "shared": 0}
-# The options whose values a model settles, and where each comes from instead.
+# The options that a model's race settles, and what to do instead.
 SETTLED = {
     "shapes": "the shape follows from --tp and --drafts",
     "traffic": "use --batch, --context and --shared",
     "layouts": "as in an engine, set MLA_CACHE_LAYOUT",
     "page_sizes": "as in an engine, set MLA_PAGE_SIZE",
     "query_dtype": "as in an engine, set MLA_FP8_QUERY",
+    "as_gpu": "the engines' kernels run only as this GPU; give it with a suite",
 }
 
 

@@ -8,9 +8,10 @@ import torch
 import mla_core as mla
 from mla_core import cli
 from mla_core.bench import decoders, deepseek_v4, model, report, results, runner, sparse, timer
+from mla_core.bench.batch import Batch
 from mla_core.bench.cells import Options
 from mla_core.bench.peers import Peers
-from mla_core.bench.workloads import Batch, Case, Shape, even_traffic, parse_count
+from mla_core.bench.workloads import Case, Shape, even_traffic, parse_count
 from mla_core.cli import bench_model
 from mla_core.testing.offline import GPUS
 from tests.bench.test_advice import GLM_FLASH, K25, LLAMA, V3, V4, V32, V41
@@ -170,6 +171,7 @@ def test_counts_as_people_type_them():
         (V3, "--engine trt", "vllm or sglang"),
         (V3, "--shapes 16x1", "--shapes does not go with --model"),
         (V3, "--query-dtype fp8", "set MLA_FP8_QUERY"),
+        (V3, "--as-gpu sm80", "--as-gpu does not go with --model"),
         (V3, "sparse", "the suite sparse does not go with --model"),
         (V3, "--model missing", "missing"),
         (V3 | {"kv_lora_rank": 384}, "", "latent_dim is 384"),

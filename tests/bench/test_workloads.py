@@ -4,7 +4,8 @@ import torch
 from mla_core import CacheSpec
 from mla_core.absorbed.decode import reference_decode
 from mla_core.bench import decoders, workloads
-from mla_core.bench.workloads import Batch, Case, Shape, parse_dtype, parse_shape, parse_traffic
+from mla_core.bench.batch import Batch
+from mla_core.bench.workloads import Case, Shape, parse_dtype, parse_shape, parse_traffic
 
 FP8 = torch.float8_e4m3fn
 
