@@ -86,6 +86,12 @@ def test_pages_make_the_round_trip_through_the_host(name, result):
     assert result(name).tokens_from_host >= 2048
 
 
+@each(lambda engine: "disaggregation_mode" in engine.options)
+def test_the_core_attends_in_the_prefilling_server_too(name, result, folder):
+    result(name)
+    assert f"call with {ENGINES[name].heads} heads" in (folder(name, "ours") / "prefill" / "events").read_text()
+
+
 @each(lambda engine: "kv_canary" in engine.options)
 def test_the_canary_watches_the_window(name, result):
     assert any("canary" in kernel for kernel in result(name).launches)

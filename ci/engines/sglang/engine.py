@@ -66,10 +66,11 @@ run = RUNNER.run
 
 def free_port() -> int:
     """From below the range that the kernel hands out, where a neighbour's connection may take it before it is used."""
-    while True:
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_000)))
-            return probe.getsockname()[1]
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("none of 100 ports on 127.0.0.1 could be bound")
 
 
 def start(model: Path | str, events: Path | None = None, **options: Any) -> Any:
