@@ -98,6 +98,7 @@ def test_the_flags_the_cache_and_the_kernels(info):
 def test_deepseek_v4s_tokens_and_what_the_flag_displaces(info):
     text = info(V4, "--tp", "8", "--drafts", "1")
     assert "584 bytes a token of the window" in text and "for 8 heads" in text and '"method": "mtp"' in text
+    assert "0.75x from 64" in text
     assert '"method": "dspark"' in (text := info(V41, "--drafts", "4")) and "specialised for Hopper" in text
 
 

@@ -44,6 +44,8 @@ HOPPER_MODELS = {
 }
 # Where the flag displaces something of vLLM's that may be faster.
 RIVALS = {
+    V4: "a prefill's attention runs at about 0.95x of FlashMLA's speed up to 16 heads a rank, and 0.75x from 64; the "
+    "flag gains in decode",
     V41: "vLLM's own layer for DeepSeek-V4.1 is specialised for Hopper, and its attention is faster in a prefill at 8 "
     "to 32 heads a rank; the flag gains in decode from 16 heads up, and allows a 4-bit cache",
     **dict.fromkeys(
