@@ -5,6 +5,7 @@ one of them reads a tile from memory and the others find it in L2. A team's wort
 
 All bands are laid end to end on a line, each as its tiles and then a gap that stands for the cost of starting a
 piece. Team t takes the t-th equal range of that line. Each program finds the range of one worker by itself.
+
 Under a causal mask, the earlier bands of a long query leave out the tiles that none of their rows sees.
 """
 
@@ -47,6 +48,14 @@ class WorkerRange(NamedTuple):
     member: tl.tensor
     team_size: tl.tensor
     length: tl.tensor
+
+
+class Bands(NamedTuple):
+    """A request's bands, or those of a vector of requests."""
+
+    count: tl.tensor
+    extent: tl.tensor  # The last one's tiles, and the gap.
+    run: tl.tensor  # Going back from the last but one, every so many bands are a tile shorter.
 
 
 class Cut(NamedTuple):
@@ -227,14 +236,6 @@ def _seek(
         is_behind = position + _start(bands, middle) <= target
         band, beyond = tl.where(is_behind, middle, band), tl.where(is_behind, beyond, middle)
     return index, position + _start(bands, band), band, count + band
-
-
-class Bands(NamedTuple):
-    """A request's bands, or those of a vector of requests."""
-
-    count: tl.tensor
-    extent: tl.tensor  # The last one's tiles, and the gap.
-    run: tl.tensor  # Going back from the last but one, every so many bands are a tile shorter.
 
 
 @triton.jit
