@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -133,8 +133,7 @@ def ours(batch: Batch) -> Contestant:
         (cache, slots, lengths), extra = batch.windows[layer], batch.compressed[layer]
         return mla.sparse_attention(batch.q, cache, slots, scale=SCALE, lengths=lengths, extra=extra, sinks=batch.sinks)
 
-    choice = mla.choose_decode(batch.windows[0][0].spec, batch.shape.heads, device=batch.q.device, sparse=True)
-    return Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
+    return _ours(batch, batch.windows[0][0].spec, launch)
 
 
 def ours_unpacked(batch: Batch) -> Contestant:
@@ -144,7 +143,11 @@ def ours_unpacked(batch: Batch) -> Contestant:
         cache, lists, lengths = layers[layer]
         return mla.sparse_attention(batch.q, cache, lists[:, 0], scale=SCALE, lengths=lengths, sinks=batch.sinks)
 
-    choice = mla.choose_decode(UNPACKED, batch.shape.heads, device=batch.q.device, sparse=True)
+    return _ours(batch, UNPACKED, launch)
+
+
+def _ours(batch: Batch, spec: mla.CacheSpec, launch: Callable[[int], torch.Tensor]) -> Contestant:
+    choice = mla.choose_decode(spec, batch.shape.heads, device=batch.q.device, sparse=True)
     return Contestant("mla-core", "ours", launch, batch.layers, batch.error, detail=choice.summary)
 
 
@@ -155,6 +158,11 @@ def flashmla_decode(
     own, more = ((c.storage.view(torch.uint8).unsqueeze(2), slots[:, None], n) for c, slots, n in (window, extra))
     out, _, *plan[:] = ops.sparse_decode_fwd(q[:, None], *own, sinks, *plan, *more, WIDTH, SCALE, None)
     return out[:, 0]
+
+
+def flashmla_prefill(ops: Any, q: torch.Tensor, sinks: torch.Tensor, batch: Batch, layer: int) -> torch.Tensor:
+    keys, lists, lengths = batch.in_bfloat16[layer]
+    return ops.sparse_prefill_fwd(q, keys, lists, SCALE, WIDTH, sinks, lengths, None)[0]
 
 
 def flashmla(batch: Batch, ops: Any) -> Contestant:
@@ -169,8 +177,7 @@ def flashmla(batch: Batch, ops: Any) -> Contestant:
     else:
 
         def launch(layer: int) -> torch.Tensor:
-            keys, lists, lengths = batch.in_bfloat16[layer]
-            return ops.sparse_prefill_fwd(q, keys, lists, SCALE, WIDTH, sinks, lengths, None)[0][:, :heads]
+            return flashmla_prefill(ops, q, sinks, batch, layer)[:, :heads]
 
     return Contestant("flashmla", "peer", launch, batch.layers, batch.error, PEER_BOUND)
 

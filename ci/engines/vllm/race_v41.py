@@ -1,5 +1,6 @@
 """Times the core's attention beside that of vLLM's Hopper layer for DeepSeek-V4.1, which pads no heads."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from mla_core.bench import deepseek_v4, runner
 from mla_core.bench.cells import Cell, Contestant
 from mla_core.bench.decoders import PEER_BOUND
-from mla_core.bench.deepseek_v4 import SCALE, WIDTH, Batch, Layer
+from mla_core.bench.deepseek_v4 import SCALE, Batch, Layer
 from mla_core.bench.workloads import Shape
 
 LAYER = Layer(ratio=2, top_k=512, context=1 << 14)
@@ -31,13 +32,7 @@ def decode(batch: Batch) -> Any:
 
 def prefill(batch: Batch) -> Any:
     """vLLM first unpacks both caches, which is not timed."""
-
-    def launch(layer: int) -> torch.Tensor:
-        keys, lists, lengths = batch.in_bfloat16[layer]
-        attend = torch.ops._flashmla_C.sparse_prefill_fwd
-        return attend(batch.q, keys, lists, SCALE, WIDTH, batch.sinks, lengths, None)[0]  # type: ignore[operator]
-
-    return launch
+    return functools.partial(deepseek_v4.flashmla_prefill, torch.ops._flashmla_C, batch.q, batch.sinks, batch)
 
 
 def race(heads: int, requests: int, tokens: int) -> str:
