@@ -34,6 +34,7 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "training_free_loop": (None, "SGLang loops the layers of no MLA model"),
     "use_ray": (False, "Ray's workers load no plugin"),
 }
+ONLY_FOR_V4 = {"kv_canary": ("none", "SGLang has one for no cache of latents but DeepSeek-V4's")}
 
 # These copy tokens out of the pool and back as rows. The value is the one that turns each off.
 COPY_ROWS: dict[str, Any] = {
@@ -90,8 +91,7 @@ def model_refusals(model: Model) -> Iterator[str]:
 def option_refusals(option: Options, model: Model, drafter: Model | None = None) -> Iterator[str]:
     """`drafter` is the draft model, if it has a checkpoint of its own."""
     yield from _unsupported(option, UNSUPPORTED)
-    if option("kv_canary") not in (None, "none") and model.attention != "compressed":
-        yield "--kv-canary is not supported, since SGLang has one for no cache of latents but DeepSeek-V4's: drop it"
+    yield from _unsupported(option, {} if model.attention == "compressed" else ONLY_FOR_V4)
     if option("model_impl") not in (None, "auto", "sglang"):
         yield f"--model-impl {option('model_impl')} builds none of SGLang's MLA layers: drop it"
     yield from _dtypes(option, model, drafter)

@@ -35,9 +35,10 @@ def take_one_route(original: Callable, backend: Any, model_runner: Any, *args: A
     original(backend, model_runner, *args, **options)
     backend.dsa_prefill_impl = backend.dsa_decode_impl = ROUTE
     backend.core_caches = Caches(backend)
-    if any(layer.has_adapters for layer in layers.find(model_runner.model)):
+    found = layers.find(model_runner.model)
+    if any(layer.has_adapters for layer in found):
         backend.supports_mha_one_shot = False  # It expands cached tokens too, and LoRA takes any rows for new ones.
-    queries.prepare_under_the_indexer(model_runner.model)
+    queries.prepare_under_the_indexer(found)
 
 
 def attend_to_lists(

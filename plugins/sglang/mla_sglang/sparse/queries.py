@@ -16,10 +16,10 @@ from mla_sglang.backend import layers
 from mla_sglang.backend.attention import PADDING_SLOT
 
 
-def prepare_under_the_indexer(model: Any) -> None:
+def prepare_under_the_indexer(found: list[layers.Layer]) -> None:
     if get_exec().overlap.enable_two_batch_overlap:  # A layer would not know which half it has stored.
         return
-    for layer in layers.find(model):
+    for layer in found:
         if layer.is_shared and layer.module.save_kv_cache and type(layer.module.rotary_emb) in layers.TABLE_ROPES:
             layer.module.dsa_decode_absorb_under_indexer = True
 
