@@ -128,11 +128,10 @@ def with_paths(engine, checkpoint):
 
 
 def run(engine, model, folder):
-    events = folder / "events"
-    return serving.serve(functools.partial(drive, engine, events), model, events, engine.options, folder)
+    return serving.serve(functools.partial(drive, engine), model, folder / "events", engine.options, folder)
 
 
-def drive(engine, events, client, folder):
+def drive(engine, client, folder):
     llm, generate, completions = client.llm, client.generate, client.completions
     first, second = agreement.batches(512)
     if engine.brief and not ON_GPU:
@@ -167,6 +166,6 @@ def drive(engine, events, client, folder):
         answers = llm.generate(input_ids=prompts, sampling_params=sglang_engine.request(prompts)["sampling_params"])
         mixed = [agreement.Completion(p, a["output_ids"], [], 0) for p, a in zip(prompts, answers, strict=True)]
 
-    outcome = client.outcome(Outcome, set(events.read_text().splitlines()), mixed, alone, adapted, sharers)
+    outcome = client.outcome(Outcome, set(client.events.read_text().splitlines()), mixed, alone, adapted, sharers)
     print(sorted(outcome.events), flush=True)  # Into the log, for whoever has to explain a failure.
     return outcome

@@ -14,12 +14,19 @@ from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 
 HOST_TIERS = ("host", "storage")
+UNAVAILABLE = {} if importlib.util.find_spec("lmcache") else {"lmcache": "needs LMCache"}
 
 
 def each(*names):
     """Runs a test for each of these engines."""
-    needs = {"lmcache": pytest.mark.skipif(importlib.util.find_spec("lmcache") is None, reason="needs LMCache")}
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=needs.get(name, ())) for name in names])
+    skips = {name: pytest.mark.skip(reason) for name, reason in UNAVAILABLE.items()}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=skips.get(name, ())) for name in names])
+
+
+def selected(request):
+    """The engines that a module's selected tests name, and that can start here."""
+    names = (item.callspec.params["name"] for item in request.session.items if item.path == request.path)
+    return [name for name in dict.fromkeys(names) if name not in UNAVAILABLE]
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Client:
     """Starts an engine. The two of a disaggregated pair each have a client, and are sent the same requests."""
 
     def __init__(self, model, events, options, both_up=None):
-        self.llm, self.options = sglang_engine.start(model, events, **options), options
+        self.llm, self.events, self.options = sglang_engine.start(model, events, **options), events, options
         self.completions, self._infos, self._rooms = [], [], itertools.count(1)
         if both_up:
             both_up.wait(processes.JOB_SECONDS)

@@ -76,11 +76,10 @@ class Outcome(serving.Outcome):
 
 
 def run(engine, model, folder):
-    events = folder / "events"
-    return serving.serve(functools.partial(drive, engine, events), model, events, LONG | engine.options, folder)
+    return serving.serve(functools.partial(drive, engine), model, folder / "events", LONG | engine.options, folder)
 
 
-def drive(engine, events, client, folder):
+def drive(engine, client, folder):
     first, second = sparse_weights.batches(512, TOP_K)
     generate = functools.partial(client.generate, lora_path=engine.adapter)
     client.llm.start_profile(output_dir=str(folder), activities=["CPU", "GPU"], with_stack=False)
@@ -89,7 +88,7 @@ def drive(engine, events, client, folder):
     client.push_to_the_host(4000)
     for prompt in second:  # One at a time, since a batch takes one path.
         generate([prompt])
-    noted = {event for event in events.read_text().splitlines() if not event.startswith("module mla_core.")}
+    noted = {event for event in client.events.read_text().splitlines() if not event.startswith("module mla_core.")}
     trace = min(folder.glob("*.trace.json.gz"), key=lambda trace: "TP-0" not in trace.name)
     outcome = client.outcome(Outcome, noted, *launches.count(trace))
     print(outcome.events, outcome.replayed, outcome.eager, flush=True)  # For whoever has to explain a failure.

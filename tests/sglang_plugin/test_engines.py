@@ -15,7 +15,7 @@ from ci.engines.sglang import engine as sglang_engine
 from ci.engines.sglang.engine import ON_GPU
 from ci.engines.sglang.stand_ins import ONE_GPU
 from ci.models import agreement
-from tests.sglang_plugin import engines, families, models
+from tests.sglang_plugin import engines, families, models, serving
 from tests.sglang_plugin.engines import ENGINES
 from tests.vllm_plugin import info
 from tests.vllm_plugin.test_engines import with_fp8_keys
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 # Whatever it is told, SGLang runs the first two in bfloat16, and the last one's output layer.
 IN_BFLOAT16 = ("mistral-small-4", "mistral-large-3", "bailing-v3")
-UNAVAILABLE = {}
+UNAVAILABLE = dict(serving.UNAVAILABLE)
 if not ON_GPU:
     UNAVAILABLE["sharing"] = "here a shorter prefix repays sharing, and the plain engine has that"
     UNAVAILABLE["host-cache"] = "SGLang's transfers to the host need CUDA"
@@ -34,8 +34,6 @@ if ONE_GPU:
     UNAVAILABLE["two-stages"] = "Gloo, which joins ranks that share a GPU, sends no tensor from one"
 if importlib.util.find_spec("timm") is None:
     UNAVAILABLE["deepseek-vl2"] = "SGLang builds its vision tower with timm"
-if importlib.util.find_spec("lmcache") is None:
-    UNAVAILABLE["lmcache"] = "needs LMCache"
 
 
 def each(*names):
@@ -74,7 +72,7 @@ def outcome(request, checkpoint, folder):
         return threads.submit(sglang_engine.run, run, log=folder(name) / "log", variables=engine.variables)
 
     with processes.side_by_side(len(os.sched_getaffinity(0)) if ON_GPU else 1) as threads:
-        for name in [item.callspec.params["name"] for item in request.session.items if item.path == request.path]:
+        for name in serving.selected(request):
             wanted = name not in engines.MORE_ENGINES or request.config.getoption("all_engines")
             if ON_GPU and name in ENGINES and name not in UNAVAILABLE and wanted:
                 job(name), job(f"stock-{yardstick(name)}")

@@ -13,7 +13,7 @@ from ci.engines import launches, processes
 from ci.engines.sglang import engine as sglang_engine
 from ci.models import agreement
 from tests.sglang_plugin import engines, families, sparse_engines
-from tests.sglang_plugin.serving import each
+from tests.sglang_plugin.serving import each, selected
 from tests.sglang_plugin.sparse_engines import CHECKPOINTS, ENGINES
 from tests.vllm_plugin import info
 
@@ -56,9 +56,8 @@ def outcome(request, model, folder):
         run = functools.partial(sparse_engines.run, engine, model(engine.checkpoint), folder(name, stock))
         return threads.submit(sglang_engine.run, run, log=folder(name, stock) / "log", variables=engine.variables)
 
-    selected = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
     with processes.side_by_side(len(os.sched_getaffinity(0))) as threads:
-        for name, stock in itertools.product(selected, (False, True)):
+        for name, stock in itertools.product(selected(request), (False, True)):
             job(name, stock)
         yield lambda name, stock=False: job(name, stock).result()
 

@@ -33,10 +33,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def result(request, folder):
     """Runs the engines of all selected tests side by side, and their yardsticks."""
-    names = {item.callspec.params["name"]: None for item in request.session.items if item.path == request.path}
     jobs = {}
     with processes.side_by_side(4) as pool:
-        for name in names:
+        for name in serving.selected(request):
             model = ENGINES[name].checkpoint(folder(name, "model"))
             for side, engine in ENGINES[name].sides().items():
                 own = folder(name, side)
